@@ -1,0 +1,73 @@
+"""Putting questions to a loaded model, and reading its latent steps back with ReGFormer (the probe of §4.2).
+
+Shapes: T latent steps, n visual tokens, d the model's width.
+"""
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data import make_batch
+from model import ReGuLaR
+from prompt import Picture, Prompter, Tokens
+
+
+class Reply(NamedTuple):
+    answer: str
+    rationale: str | None  # in text mode
+    cut_short: bool  # it reached the limit on new tokens
+    z: Tensor  # (T, d)
+    v: Tensor  # (n, d)
+
+
+class Steps(NamedTuple):
+    alpha: np.ndarray  # (2, T, n): subject, object
+    relations: list[str]  # each step's likeliest
+    confidence: list[float]  # and its probability
+
+
+def ask(
+    model: ReGuLaR,
+    prompter: Prompter,
+    rows: Sequence[Tokens],
+    pictures: Sequence[Sequence[Picture]],
+    max_new_tokens: int,
+) -> list[Reply]:
+    batch = make_batch(rows, pictures, prompter).to(model.embed.weight.device)
+    tokens, z, v = model.generate(batch, max_new_tokens)
+    return [
+        Reply(*prompter.decode(said), len(said) == max_new_tokens, z[b], v[b, batch.is_visual[b]])
+        for b, said in enumerate(tokens)
+    ]
+
+
+@torch.no_grad()
+def read_steps(model: ReGuLaR, relations: Sequence[str], z: Tensor, v: Tensor) -> Steps:
+    assert model.regformer
+    log_alpha_s, log_alpha_o, log_p = model.regformer(z[None], v[None], v.new_ones(1, len(v), dtype=torch.bool))
+    p, labels = log_p[0].exp().max(-1)
+    alpha = torch.cat([log_alpha_s, log_alpha_o]).exp().cpu().numpy()
+    return Steps(alpha, [relations[label] for label in labels.tolist()], p.tolist())
+
+
+def whole_number(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be {least} or more")
+        return int(text)
+
+    return number
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags that infer.py and eval.py share."""
+    parser.add_argument(
+        "--checkpoint", help="a run's folder or a stock model (default: the latest run under out/ that is not a toy)"
+    )
+    parser.add_argument("--latent-steps", type=whole_number(0), help="T (default: as in training)")
+    parser.add_argument("--max-new-tokens", type=whole_number(1), default=512, help="the longest reply (default: 512)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")

@@ -1,0 +1,183 @@
+"""Every training setting: one dataclass that also yields the flags, and the presets. The defaults are the paper's."""
+
+import argparse
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from errors import UserError
+
+TOY = "toy"  # as --model or --data: build it, instead of loading it
+LORA_LR = 2e-4
+
+
+def setting(default: Any, help: str, least: float = 0, choices: tuple[str, ...] | None = None) -> Any:
+    return field(default=default, metadata={"help": help, "least": least, "choices": choices})
+
+
+@dataclass
+class Config:
+    preset: str = setting("paper", "the defaults to start from", choices=("paper", "small", "toy"))
+    model: str = setting(
+        "Qwen/Qwen2.5-VL-7B-Instruct", "a Qwen2.5-VL or SmolVLM by name or folder, an earlier run, or toy"
+    )
+    data: str = setting("data/train.jsonl", "a JSON Lines file of examples, or toy")
+    held_out: int = setting(500, "examples kept for validation, by whole images; never more than a fifth")
+    seed: int = setting(0, "seeds new weights, the order of examples and the sampling of targets")
+
+    # The method
+    mode: str = setting(
+        "regular", "the method, or a baseline: answers alone, or targets as text", choices=("regular", "sft", "text")
+    )
+    latent_steps: int = setting(4, "T; always 0 in the baselines")
+    regformer_width: int = setting(1024, "d_r; a multiple of 8", least=8)
+    lambda_ans: float = setting(1.0, "weight of the answer loss")
+    lambda_rel: float = setting(1.0, "weight of the relation loss")
+    lambda_attn: float = setting(0.1, "weight of the attention loss")
+    min_visual_tokens: int = setting(
+        128, "Qwen enlarges an image to this many tokens; SmolVLM's count is fixed", least=1
+    )
+    max_visual_tokens: int = setting(8192, "Qwen shrinks an image to this many tokens", least=1)
+
+    # The optimiser
+    steps: int = setting(3000, "optimiser steps")
+    epochs: float = setting(0.0, "passes over the data, instead of --steps")
+    batch_size: int = setting(64, "examples an optimiser step, over all GPUs together", least=1)
+    lr: float = setting(1e-5, f"peak learning rate of the language model; with --lora, at least {LORA_LR} unless given")
+    regformer_lr: float = setting(0.0, "ReGFormer's peak learning rate; 0 means the same as --lr")
+    warmup: float = setting(0.03, "share of the steps in which the rate rises; then it falls along a cosine")
+    weight_decay: float = setting(0.1, "AdamW's, on matrices only")
+    clip: float = setting(1.0, "largest gradient norm; 0 means no clipping")
+    lora: int = setting(0, "train a LoRA adapter of this rank instead of the whole language model")
+
+    # The machine
+    dtype: str = setting(
+        "auto", "auto is bfloat16 on a GPU and float32 on a CPU", choices=("auto", "bfloat16", "float32")
+    )
+    token_budget: int = setting(10_000, "tokens a micro-batch, with padding; a longer example runs alone", least=1)
+    checkpointing: bool = setting(True, "recompute each layer in the backward pass, to save memory")
+    cache_images: bool = setting(False, "encode every image once and keep its tokens in memory; for small data")
+    workers: int = setting(4, "processes a rank that decode images; 0 does it in the trainer")
+    threads: int = setting(0, "CPU threads a rank; 0 leaves it to PyTorch")
+    eval_every: int = setting(250, "steps between validations; 0 validates only at the end")
+    save_every: int = setting(250, "steps between checkpoints; 0 saves only on SIGTERM or Ctrl-C")
+
+    @property
+    def lambdas(self) -> tuple[float, float, float]:
+        return self.lambda_ans, self.lambda_rel, self.lambda_attn
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": {},
+    "small": {
+        "model": "HuggingFaceTB/SmolVLM-256M-Instruct",
+        "regformer_width": 256,
+        "lambda_attn": 1.0,
+        "steps": 0,
+        "epochs": 2.0,
+        "batch_size": 16,
+        "lr": 5e-5,
+        "regformer_lr": 1e-3,
+        "warmup": 0.1,
+        "token_budget": 2048,
+        "checkpointing": False,
+        "cache_images": True,
+        "workers": 0,
+        "eval_every": 50,
+        "save_every": 50,
+    },
+    "toy": {
+        "model": TOY,
+        "data": TOY,
+        "regformer_width": 64,
+        "lambda_attn": 1.0,
+        "min_visual_tokens": 9,
+        "max_visual_tokens": 64,
+        "steps": 1600,
+        "batch_size": 32,
+        "lr": 1.5e-3,
+        "regformer_lr": 4e-3,
+        "checkpointing": False,
+        "cache_images": True,
+        "workers": 1,
+        "threads": 1,
+        "eval_every": 200,
+        "save_every": 400,
+    },
+}
+
+# A run that starts from an earlier one keeps these, unless a flag says otherwise.
+INHERITED = ("mode", "latent_steps", "regformer_width", "min_visual_tokens", "max_visual_tokens", "lora")
+# These change nothing that the optimiser sees, apart from rounding, so they may differ when a run is resumed.
+FREE = ("token_budget", "checkpointing", "cache_images", "workers", "threads", "eval_every", "save_every")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    """Only the flags that were given end up in the namespace, so that they can be laid over a preset."""
+    parser = argparse.ArgumentParser(description="Train ReGuLaR or one of its baselines.", allow_abbrev=False)
+    parser.add_argument("--out", help="the run's folder (default: a new one under out/, named after the preset)")
+    parser.add_argument(
+        "--resume", action="store_true", help="go on with the run in --out, or else the latest unfinished one"
+    )
+    parser.add_argument("--config", help="DeepSpeed's JSON; for use under the deepspeed command")
+    parser.add_argument("--local_rank", help="added by the deepspeed command")
+    for f in fields(Config):
+        others = "".join(f", {name}: {values[f.name]}" for name, values in PRESETS.items() if f.name in values)
+        kind: dict[str, Any] = {"type": f.type, "choices": f.metadata["choices"]}
+        if f.type is bool:
+            kind = {"action": argparse.BooleanOptionalAction}
+        help = f"{f.metadata['help']} (default: {f.default}{others})"
+        parser.add_argument(flag(f.name), default=argparse.SUPPRESS, help=help, **kind)
+    return parser
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    given = {f.name: getattr(args, f.name) for f in fields(Config) if hasattr(args, f.name)}
+    if "steps" in given and "epochs" in given:
+        raise UserError("give --steps or --epochs, not both")
+    if "steps" in given or "epochs" in given:
+        given = {"steps": 0, "epochs": 0.0} | given
+    return given
+
+
+def make_config(given: dict[str, Any], earlier: Config | None = None) -> Config:
+    """The preset, then what an earlier run hands down, then the flags."""
+    preset = given.get("preset", earlier.preset if earlier else "paper")
+    inherited = {name: getattr(earlier, name) for name in INHERITED} if earlier else {}
+    if earlier and earlier.mode != "regular":
+        del inherited["latent_steps"]
+    config = Config(**{"preset": preset} | PRESETS[preset] | inherited | given)
+    if config.lora and "lr" not in given:
+        config.lr = max(config.lr, LORA_LR)
+    if config.mode != "regular" and "latent_steps" not in given:
+        config.latent_steps = 0
+    if earlier and earlier.lora and config.lora != earlier.lora:
+        raise UserError(f"{config.model} is a LoRA run, and can only go on with its own --lora {earlier.lora}")
+    if earlier and earlier.mode == config.mode == "regular" and config.regformer_width != earlier.regformer_width:
+        raise UserError(f"{config.model} can only go on with its own --regformer-width {earlier.regformer_width}")
+    check(config)
+    return config
+
+
+def check(config: Config) -> None:
+    for f in fields(Config):
+        value = getattr(config, f.name)
+        if f.type in (int, float) and not f.metadata["least"] <= value < math.inf:
+            raise UserError(f"{flag(f.name)} is {value}; it must be {f.metadata['least']} or more, and finite")
+    for holds, message in (
+        (config.steps or config.epochs, "--steps or --epochs must be more than 0"),
+        (config.warmup <= 1, "--warmup is a share of the steps, from 0 to 1"),
+        (config.regformer_width % 8 == 0, "--regformer-width must be a multiple of 8, the number of heads"),
+        (config.min_visual_tokens <= config.max_visual_tokens, "--min-visual-tokens is past --max-visual-tokens"),
+        (
+            config.mode != "regular" or config.latent_steps,
+            "--mode regular needs latent steps; for none, use --mode sft",
+        ),
+        (config.mode == "regular" or not config.latent_steps, f"--mode {config.mode} takes no --latent-steps"),
+    ):
+        if not holds:
+            raise UserError(message)

@@ -1,0 +1,188 @@
+"""What the tests share: tiny random backbones of both families, a small file of awkward examples, and ways to run."""
+
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+import toy
+import toy_model
+from backbone import Backbone
+from config import make_config
+from corpus import Corpus
+from example import HAS_ATTRIBUTE
+from loader import Loader
+from model import ReGuLaR
+from prompt import Prompter
+from regformer import ReGFormer
+
+ROOT = Path(__file__).parent
+RELATIONS = [HAS_ATTRIBUTE, "on", "under"]
+SMOL_TEMPLATE = (
+    "{% for m in messages %}{{ m.role | capitalize }}:{{ '' if m.content[0].type == 'image' else ' ' }}"
+    "{% for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<end_of_utterance>\n"
+    "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keep the tests' checked files out of the user's cache, but leave downloaded models where they are."""
+    from huggingface_hub.constants import HF_HOME
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("qwen")
+    torch.manual_seed(0)
+    processor = toy_model.make_processor()
+    toy_model.make_model(processor.tokenizer, layers=2, key_value_heads=2).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def smol(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smol")
+    torch.manual_seed(0)
+    tokenizer = toy_model.make_processor().tokenizer
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<global-img>"]})
+    images = transformers.Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 64})
+    processor = transformers.Idefics3Processor(images, tokenizer, image_seq_len=16, chat_template=SMOL_TEMPLATE)
+    layers = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.Idefics3Config(
+        vision_config=layers | {"image_size": 64, "patch_size": 8},
+        text_config=layers
+        | {"model_type": "llama", "vocab_size": len(tokenizer), "num_key_value_heads": 2, "initializer_range": 0.1}
+        | {"eos_token_id": tokenizer.convert_tokens_to_ids("<end_of_utterance>"), "pad_token_id": 0},
+        image_token_id=processor.image_token_id,
+        pad_token_id=0,
+        scale_factor=2,
+    )
+    transformers.Idefics3ForConditionalGeneration(config).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(params=["qwen", "smol"])
+def base(request):
+    return request.getfixturevalue(request.param)
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def write_awkward_examples(folder, count=23):
+    """Examples of different lengths, with 1, 2, 0 or 1 images of any shape; every fourth has an image but no target."""
+    rng, pixels = random.Random(0), np.random.default_rng(0)
+    records = []
+    for i in range(count):
+        sizes = [(rng.randrange(60, 200), rng.randrange(60, 200)) for _ in range((1, 2, 0, 1)[i % 4])]
+        for j, (width, height) in enumerate(sizes):
+            Image.fromarray(pixels.integers(0, 256, (height, width, 3), dtype=np.uint8)).save(folder / f"{i}-{j}.png")
+        record = {"id": f"e{i}", "images": [f"{i}-{j}.png" for j in range(len(sizes))]}
+        record |= {"question": "What is the cup on" + " now" * rng.randrange(6) + "?"}
+        record |= {"answer": " ".join(rng.sample(list(toy.COLORS), rng.randint(1, 4)))}
+        if i % 4 < 2:
+            record["objects"] = [
+                {"id": "a", "name": "cup", "box": [5, 5, rng.randrange(10, 60), 30], "attributes": ["red"]},
+                {"id": "b", "name": "table", "box": [20, 35, 60, 60], "image": len(sizes) - 1},
+            ]
+            record["targets"] = [["a", "on", "b"], ["b", "under", "a"], ["a", HAS_ATTRIBUTE, "red"]][: 1 + i % 3]
+        records.append(record)
+    return write_lines(folder / "examples.jsonl", records)
+
+
+@pytest.fixture(scope="session")
+def examples(tmp_path_factory):
+    return write_awkward_examples(tmp_path_factory.mktemp("examples"))
+
+
+def make_loader(base, examples, rank=0, ranks=1, **settings):
+    config = make_config({"preset": "toy", "min_visual_tokens": 4, "max_visual_tokens": 24, "workers": 0} | settings)
+    prompter = Prompter(base, config.mode, config.min_visual_tokens, config.max_visual_tokens)
+    return Loader(Corpus(examples), prompter, RELATIONS, config, rank, ranks)
+
+
+def make_model(base, T, checkpointing=False, dtype=torch.float32):
+    backbone = Backbone.load(base, dtype, checkpointing)
+    torch.manual_seed(0)
+    regformer = ReGFormer(backbone.width, len(RELATIONS), d_r=16).to(dtype)
+    regformer.gate.data.fill_(0.5)  # open, so that the cross-attention stack matters
+    return ReGuLaR(backbone, T, regformer if T else None)
+
+
+def launch(script, *flags, ranks=0, config="ds_zero3.json", **options):
+    """Start one of the real commands: under python, or under deepspeed on this many CPU ranks."""
+    command = [sys.executable, ROOT / script]
+    if ranks:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        command = [Path(sys.executable).with_name("deepspeed"), "--num_accelerators", ranks, "--master_port", port]
+        command += ["--master_addr", "127.0.0.1", ROOT / script, "--config", ROOT / config]
+    cpu = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    return subprocess.Popen([str(part) for part in (*command, *flags)], env=os.environ | cpu, **pipes | options)
+
+
+def finish(process, fails=False):
+    """A launched command's standard output and error. A hang is a failure."""
+    try:
+        out, err = process.communicate(timeout=600)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, 9)
+        raise
+    assert bool(process.returncode) == fails, f"{out[-2000:]}\n{err[-6000:]}"
+    return out, err
+
+
+def tiny_flags(base, examples):
+    flags = "--preset toy --steps 3 --batch-size 5 --min-visual-tokens 4 --max-visual-tokens 24 --regformer-width 16"
+    flags += " --lr 1e-3 --checkpointing --no-cache-images --workers 0 --threads 0 --dtype float32"
+    return [*flags.split(), "--model", base, "--data", examples]
+
+
+def call(module, *flags):
+    """Run a script's main in this process, which saves the seconds that starting Python takes."""
+    import signal
+
+    import start
+
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sys, "argv", [module.__name__, *map(str, flags)])
+            module.main()
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        while start.LOCKS:
+            start.LOCKS.pop().release()
+
+
+def weights_of(folder):
+    from safetensors.torch import load_file
+
+    files = sorted(Path(folder).glob("*.safetensors"))
+    return {f"{file.stem}/{name}": tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def metrics_of(folder):
+    return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]

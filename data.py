@@ -1,0 +1,113 @@
+"""Examples to batches: each latent step's target, and boxes as distributions over visual tokens (§3.3, §3.4).
+
+The example format and the choice of targets are in example.py, whole files in corpus.py.
+
+Shapes: B examples, L prompt positions, A reply positions, T latent steps, n visual tokens.
+"""
+
+import math
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from example import Example, Object, Triplet
+from losses import NO_TARGET
+from prompt import END_OF_RATIONALE, Picture, Prompter, Tokens
+
+Size = tuple[int, int]  # an image's width and height
+
+
+@dataclass
+class Batch:
+    """All padding is on the right."""
+
+    prompt: Tensor  # (B, L) token ids
+    positions: Tensor  # (3, B, L)
+    is_prompt: Tensor  # (B, L) False on padding
+    is_image: Tensor  # (B, L) where the visual tokens go
+    images: list[Picture]  # every example's, in order
+    is_visual: Tensor  # (B, n) False on padding
+    reply: Tensor  # (B, A) token ids
+    is_answer: Tensor  # (B, A) False on the closing marker and on padding
+
+    def to(self, device: torch.device) -> "Batch":
+        tensors: dict[str, Any] = {k: value.to(device) for k, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, **tensors)
+
+
+class Targets(NamedTuple):
+    beta_s: Tensor  # (B, T, n)
+    beta_o: Tensor  # (B, T, n)
+    y: Tensor  # (B, T)
+
+
+def tokenize(example: Example, sizes: Sequence[Size], prompter: Prompter) -> Tokens:
+    """An example as it is trained on. The text baseline says its targets before its answer."""
+    rationale = example.rationale() + END_OF_RATIONALE if prompter.mode == "text" else ""
+    return prompter.encode(example.question, sizes, rationale + example.answer)
+
+
+def make_batch(rows: Sequence[Tokens], pictures: Sequence[Sequence[Picture]], prompter: Prompter) -> Batch:
+    prompt, is_prompt = pad([row.prompt for row in rows])
+    reply, is_reply = pad([row.reply for row in rows])
+    positions = torch.stack([pad([row.positions[axis] for row in rows])[0] for axis in range(3)])
+    is_image = (prompt == prompter.image_token) & is_prompt
+    counts = is_image.sum(-1)
+    is_visual = torch.arange(max(1, int(counts.max()))) < counts[:, None]
+    is_answer = is_reply & (torch.arange(reply.shape[1]) >= len(prompter.closing))
+    images = [picture for row in pictures for picture in row]
+    return Batch(prompt, positions, is_prompt, is_image, images, is_visual, reply, is_answer)
+
+
+def pad(rows: Sequence[Sequence[int] | np.ndarray]) -> tuple[Tensor, Tensor]:
+    lengths = np.array([len(row) for row in rows])
+    is_real = np.arange(lengths.max()) < lengths[:, None]
+    padded = np.zeros(is_real.shape, dtype=np.int64)
+    padded[is_real] = np.concatenate(rows)
+    return torch.from_numpy(padded), torch.from_numpy(is_real)
+
+
+def sample_targets(targets: Sequence[Triplet], T: int, rng: random.Random) -> list[Triplet]:
+    """One target a step: without replacement, starting over when they run out."""
+    sampled: list[Triplet] = []
+    while targets and len(sampled) < T:
+        sampled += rng.sample(targets, min(len(targets), T - len(sampled)))
+    return sampled
+
+
+def box_tokens(thing: Object, sizes: Sequence[Size], pictures: Sequence[Picture]) -> np.ndarray:
+    """Which of an example's visual tokens have a patch that overlaps the object's box. (n,), boolean."""
+    grids = [np.zeros((picture.rows, picture.columns), dtype=bool) for picture in pictures]
+    (rows, columns), (width, height) = grids[thing.image].shape, sizes[thing.image]
+    x1, y1, x2, y2 = thing.box
+    # Both backbones stretch the whole image over their grid, without cropping or padding.
+    top, bottom = math.floor(y1 * rows / height), math.ceil(y2 * rows / height)
+    left, right = math.floor(x1 * columns / width), math.ceil(x2 * columns / width)
+    grids[thing.image][top:bottom, left:right] = True
+    return np.concatenate([grid.ravel() for grid in grids])
+
+
+def make_targets(
+    examples: Sequence[Example],
+    sizes: Sequence[Sequence[Size]],
+    pictures: Sequence[Sequence[Picture]],
+    rngs: Sequence[random.Random],
+    labels: Mapping[str, int],
+    T: int,
+) -> Targets:
+    """β is uniform over the tokens that a box overlaps, and y is the relation's label."""
+    n = max(1, *(sum(picture.rows * picture.columns for picture in row) for row in pictures))
+    beta = np.zeros((2, len(examples), T, n), dtype=np.float32)
+    y = np.full((len(examples), T), NO_TARGET)
+    for b, example in enumerate(examples):
+        for t, target in enumerate(sample_targets(example.targets, T, rngs[b])):
+            y[b, t] = labels[target[1]]
+            for role, thing in enumerate(example.roles(target)):
+                inside = box_tokens(thing, sizes[b], pictures[b])
+                beta[role, b, t, : len(inside)] = inside / inside.sum()
+    return Targets(torch.from_numpy(beta[0]), torch.from_numpy(beta[1]), torch.from_numpy(y))

@@ -1,0 +1,36 @@
+"""Opening an image file as a viewer shows it."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from errors import UserError
+
+MAX_PIXELS = 80_000_000
+MAX_ASPECT = 200  # Qwen's processor takes no thinner image
+MAX_IMAGES = 16  # an example's
+
+
+def open_image(path: Path) -> Image.Image:
+    """8-bit RGB, turned upright, with white behind whatever is transparent."""
+    try:
+        with Image.open(path) as stored:
+            width, height = stored.size
+            if width * height > MAX_PIXELS:
+                raise UserError(f"{path}: {width} x {height} pixels; the limit is {MAX_PIXELS:,} in all")
+            if max(width, height) > MAX_ASPECT * min(width, height):
+                raise UserError(
+                    f"{path}: {width} x {height} pixels; a side may be {MAX_ASPECT} times the other at most"
+                )
+            image = ImageOps.exif_transpose(stored)
+    except FileNotFoundError:
+        raise UserError(f"{path}: no such image") from None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UserError(f"{path}: not a readable image ({error})") from None
+
+    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
+        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

@@ -1,0 +1,57 @@
+"""Answer a question about images. Standard output gets the answer and nothing else.
+
+python infer.py --image x.jpg --question "What is the cup on?" [--probe steps.png]
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import runs
+from ask import add_flags, ask, read_steps
+from draw import draw_probe
+from errors import UserError, run_command
+from example import text_of
+from images import MAX_IMAGES, open_image
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--image", type=Path, action="append", default=[], help="an image; may be given several times")
+    parser.add_argument("--question", required=True, help="the question, with any instruction on the answer's form")
+    parser.add_argument("--probe", type=Path, metavar="PNG", help="draw where each latent step looked (Figure 5)")
+    add_flags(parser)
+    args = parser.parse_args()
+
+    question = text_of(args.question, "--question")
+    if len(args.image) > MAX_IMAGES:
+        raise UserError(f"{len(args.image)} images; the limit is {MAX_IMAGES}")
+    images = [open_image(path) for path in args.image]
+    if args.probe and (args.probe.suffix.lower() != ".png" or args.probe.resolve() in map(Path.resolve, args.image)):
+        raise UserError(f"--probe {args.probe}: must be a .png file, and not one of the images")
+
+    name = args.checkpoint or runs.latest()
+    model, prompter, run = runs.load(name, args.latent_steps, probe=bool(args.probe))
+    if args.probe and not (model.regformer and model.T and images):
+        raise UserError(f"--probe needs an image, latent steps and {name}/regformer.safetensors")
+    tokens = prompter.encode(question, [image.size for image in images])
+    prompter.check_length(tokens, model.T, "the question")
+    pictures = [prompter.picture(image) for image in images]
+    (reply,) = ask(model, prompter, [tokens], [pictures], args.max_new_tokens)
+    if reply.cut_short:
+        print(f"the reply was cut at --max-new-tokens {args.max_new_tokens}", file=sys.stderr)
+
+    result: dict[str, Any] = {"answer": reply.answer, "checkpoint": name, "latent_steps": model.T}
+    if reply.rationale is not None:
+        result["rationale"] = reply.rationale
+    if args.probe and run:
+        steps = read_steps(model, run.relations, reply.z, reply.v)
+        draw_probe(question, reply.answer, images, pictures, steps, args.probe)
+        result["relations"] = steps.relations
+    print(json.dumps(result) if args.json else reply.answer)
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,107 @@
+"""The vision-language model with latent steps (§3.1).
+
+    image tokens, question, <latent>,  z_1 ... z_T,  </latent>, answer
+    '----------- prompt -----------'   '- steps -'   '---- reply ----'
+
+A latent step is never decoded into a word: the last hidden state is fed back as the next input embedding. z_1 is the
+state at <latent>, and reading z_t gives z_{t+1}. Gradients flow through the whole chain. With T = 0 this is the
+stock model, which is all that the two baselines need.
+
+Shapes: B examples, L prompt positions, T latent steps, A reply positions, n visual tokens, d the model's width,
+N answer tokens in the whole batch, V words.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from backbone import Backbone, Decoder, Past
+from data import Batch
+from regformer import Facts, ReGFormer
+
+
+class LatentLoop(nn.Module):
+    """Prompt, steps, reply: T + 1 passes through the decoder, each over new positions only.
+
+    This is a module of its own so that ZeRO-3 can gather the decoder's weights once for all the passes.
+    """
+
+    def __init__(self, decoder: Decoder) -> None:
+        super().__init__()
+        self.decoder = decoder
+
+    def forward(self, prompt: Tensor, reply: Tensor, past: Past, T: int) -> tuple[Tensor, Tensor]:
+        """Returns z (B, T, d), and the states (B, 1 + A, d) from just before the reply to its end."""
+        h = self.decoder.read_prompt(prompt, past)  # (B, 1, d), the state at the prompt's last token
+        if T == 0:
+            states = torch.cat([h, self.decoder(reply, past)], dim=1) if reply.shape[1] else h
+            return h[:, :0], states
+
+        z = [h]
+        for _ in range(T - 1):
+            z.append(self.decoder(z[-1], past))  # embedding feedback: the output is the next input
+        states = self.decoder(torch.cat([z[-1], reply], dim=1), past)  # z_T shares its pass with the reply
+        return torch.cat(z, dim=1), states
+
+
+class Output(NamedTuple):
+    logits: Tensor  # (N, V), one row for each answer token
+    z: Tensor  # (B, T, d)
+    facts: Facts | None  # None without ReGFormer
+
+
+class Generation(NamedTuple):
+    tokens: list[list[int]]  # each example's answer, without its end-of-turn token
+    z: Tensor  # (B, T, d)
+    v: Tensor  # (B, n, d); with z, all that ReGFormer needs to show where the steps looked
+
+
+class ReGuLaR(nn.Module):
+    def __init__(self, backbone: Backbone, latent_steps: int, regformer: ReGFormer | None = None) -> None:
+        super().__init__()
+        self.backbone, self.T = backbone, latent_steps
+        self.tower = backbone.tower  # the vision encoder and projector, frozen
+        self.embed = backbone.embed
+        self.loop = LatentLoop(backbone.decoder)
+        self.lm_head = backbone.lm_head
+        self.regformer = regformer
+
+    def forward(self, batch: Batch) -> Output:
+        """The training pass: the true reply is fed in, and each state predicts the token after it."""
+        prompt, reply, v = self.embeddings(batch, batch.reply[:, :-1])
+        z, states = self.loop(prompt, reply, Past(batch.is_prompt, batch.positions), self.T)
+        logits = self.lm_head(states[batch.is_answer])  # answer positions only: at all of them, logits take gigabytes
+        facts = self.regformer(z, v, batch.is_visual) if self.regformer else None
+        return Output(logits, z, facts)
+
+    @torch.no_grad()
+    def generate(self, batch: Batch, max_new_tokens: int) -> Generation:
+        """Greedy decoding. The batch's reply holds only the closing marker, and the model goes on from there."""
+        prompt, reply, v = self.embeddings(batch, batch.reply)
+        past = Past(batch.is_prompt, batch.positions)
+        z, states = self.loop(prompt, reply, past, self.T)
+
+        answers: list[list[int]] = [[] for _ in prompt]
+        unfinished = set(range(len(answers)))
+        for length in range(1, max_new_tokens + 1):
+            token = self.lm_head(states[:, -1]).argmax(-1)  # (B,)
+            chosen = token.tolist()
+            unfinished = {row for row in unfinished if chosen[row] not in self.backbone.stop_tokens}
+            for row in unfinished:
+                answers[row].append(chosen[row])
+            if not unfinished or length == max_new_tokens:
+                break
+            states = self.loop.decoder(self.embed(token[:, None]), past)
+        return Generation(answers, z, v)
+
+    def embeddings(self, batch: Batch, reply: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The prompt (B, L, d) with its visual tokens in place, the reply (B, A, d), and those tokens (B, n, d)."""
+        visual = self.tower(batch.images)  # every example's, end to end
+        words = self.embed(torch.cat([batch.prompt, reply], dim=1))
+        if torch.is_grad_enabled():
+            words.requires_grad_()  # ZeRO-3 collects the loop's gradients when they reach its input, even a frozen one
+        prompt, reply = words.split([batch.prompt.shape[1], reply.shape[1]], dim=1)
+        prompt = prompt.masked_scatter(batch.is_image[..., None], visual)
+        v = visual.new_zeros(*batch.is_visual.shape, words.shape[-1]).masked_scatter(batch.is_visual[..., None], visual)
+        return prompt, reply, v

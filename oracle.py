@@ -1,0 +1,23 @@
+"""The latent loop in its plainest form: T + 1 whole forward passes of the stock text model, with no cache.
+
+It is the definition of right for model.py's fast path. The tests compare gradients with it, and bench.py its cost.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def oracle(text_model: Any, prompt: Tensor, reply: Tensor, positions: Tensor, T: int) -> tuple[Tensor, Tensor]:
+    """Takes and returns what LatentLoop does, for prompts without padding. positions is (B, L), or Qwen's (3, B, L)."""
+
+    def states(x: Tensor) -> Tensor:
+        later = positions.max() + 1 + torch.arange(x.shape[1] - prompt.shape[1], device=x.device)
+        position_ids = torch.cat([positions, later.expand(*positions.shape[:-1], -1)], dim=-1)
+        return text_model(inputs_embeds=x, position_ids=position_ids, use_cache=False).last_hidden_state
+
+    x = prompt
+    for _ in range(T):
+        x = torch.cat([x, states(x)[:, -1:]], dim=1)
+    return x[:, prompt.shape[1] :], states(torch.cat([x, reply], dim=1))[:, x.shape[1] - 1 :]

@@ -1,0 +1,156 @@
+"""Images and a question to the backbone's tokens, and a reply back to text: one path for training and for asking.
+
+It needs no weights, so data can be measured before the model loads and prepared in worker processes.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+from tokenizers import Tokenizer
+from torch import Tensor
+from transformers import AutoConfig, AutoProcessor, PreTrainedConfig
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+from errors import UserError
+
+MAX_TOKENS = 32_768  # an example's, with its images; four times the paper's largest image
+QWEN_TOKEN_SIDE = 28  # pixels
+SLOT = "\x00"  # marks where the user's text goes in the chat template
+
+# What ends the prompt and what starts the reply. They are plain text, found by position: no token is added.
+MARKERS = {"regular": ("<latent>", "</latent>"), "sft": ("", ""), "text": ("<think>", "")}
+END_OF_RATIONALE = "</think>"
+
+
+@dataclass(eq=False)
+class Picture:
+    """One image as the tower takes it. Its visual tokens run over a grid, row by row."""
+
+    values: Tensor  # the processor's pixels, or the visual tokens themselves once `encoded`
+    rows: int
+    columns: int
+    encoded: bool = False
+
+
+class Tokens(NamedTuple):
+    prompt: list[int]
+    positions: np.ndarray  # (3, len(prompt)): time, row and column
+    reply: list[int]  # the closing marker; in training, then the answer and the end of the turn
+
+
+def load_config(name: str) -> Any:
+    """A supported model's configuration."""
+    try:
+        model_type = PreTrainedConfig.get_config_dict(name)[0].get("model_type")
+    except OSError as error:
+        raise UserError(f"{name}: not a folder, and not a model that the Hugging Face hub could supply") from error
+    if model_type is None:
+        raise UserError(f"{name}: holds no model (config.json is missing or names no model_type)")
+    if model_type not in ("qwen2_5_vl", "idefics3"):
+        raise UserError(f"{name}: a {model_type} model; the backbones are Qwen2.5-VL and SmolVLM (idefics3)")
+    return AutoConfig.from_pretrained(name)
+
+
+def is_qwen(config: Any) -> bool:
+    return config.model_type == "qwen2_5_vl"
+
+
+class Prompter:
+    def __init__(self, name: str, mode: str, min_visual_tokens: int, max_visual_tokens: int) -> None:
+        config = load_config(name)
+        self.mode, self.qwen = mode, is_qwen(config)
+        self.max_tokens = min(MAX_TOKENS, config.text_config.max_position_embeddings)
+        self.image_token: int = config.image_token_id
+        self.processor = AutoProcessor.from_pretrained(name)
+        images = self.processor.image_processor
+        if self.qwen:
+            images.size.shortest_edge = min_visual_tokens * QWEN_TOKEN_SIDE**2  # despite their names, these are areas
+            images.size.longest_edge = max_visual_tokens * QWEN_TOKEN_SIDE**2
+        else:
+            images.do_image_splitting = False  # one grid an image, so that a box is one patch of tokens
+
+        # The same tokenizer without its control tokens: a question that spells one stays text.
+        full = self.processor.tokenizer.backend_tokenizer
+        self.plain = Tokenizer(full.model)
+        self.plain.normalizer, self.plain.pre_tokenizer = full.normalizer, full.pre_tokenizer
+        self.control: dict[str, int] = self.processor.tokenizer.get_added_vocab()
+        self.templates: dict[int, list[str]] = {}
+
+        self.opening, self.closing = (self.words(marker) for marker in MARKERS[mode])
+        answered = self.render(0, [{"role": "assistant", "content": [{"type": "text", "text": SLOT}]}])
+        self.answer_form, end_of_turn, *_ = self.split(answered.removeprefix(self.render(0, [])))
+        self.end_of_turn = self.control[end_of_turn]
+
+    def words(self, text: str) -> list[int]:
+        return self.plain.encode(text).ids
+
+    def render(self, images: int, reply: list[dict[str, Any]]) -> str:
+        asked = {"role": "user", "content": [*[{"type": "image"}] * images, {"type": "text", "text": SLOT}]}
+        text = self.processor.apply_chat_template([asked, *reply], tokenize=False, add_generation_prompt=not reply)
+        if self.qwen:
+            return text
+        edge = "<fake_token_around_image>"  # SmolVLM's processor, not its template, puts these around an image
+        return text.replace("<image>", f"{edge}<global-img><image>{edge}")
+
+    def split(self, template: str) -> list[str]:
+        """Control tokens, and the stretches of text between them."""
+        return [piece for piece in re.split(f"({'|'.join(map(re.escape, self.control))})", template) if piece]
+
+    def grid(self, size: tuple[int, int]) -> tuple[int, int]:
+        """The rows and columns of visual tokens for an image of this (width, height)."""
+        if not self.qwen:
+            side = round(self.processor.image_seq_len**0.5)
+            return side, side
+        area = self.processor.image_processor.size
+        height, width = smart_resize(size[1], size[0], QWEN_TOKEN_SIDE, area.shortest_edge, area.longest_edge)
+        return height // QWEN_TOKEN_SIDE, width // QWEN_TOKEN_SIDE
+
+    def picture(self, image: Image.Image) -> Picture:
+        pixels = self.processor.image_processor([image], return_tensors="pt").pixel_values
+        return Picture(pixels if self.qwen else pixels[0], *self.grid(image.size))
+
+    def encode(self, question: str, sizes: Sequence[tuple[int, int]], answer: str | None = None) -> Tokens:
+        """The chat template around images of these sizes and a question, then the markers, then the answer if given."""
+        if len(sizes) not in self.templates:
+            self.templates[len(sizes)] = self.split(self.render(len(sizes), []))
+        prompt: list[int] = []
+        images: list[tuple[int, int, int]] = []  # each one's first token, rows and columns
+        for piece in self.templates[len(sizes)]:
+            if self.control.get(piece) == self.image_token:
+                rows, columns = self.grid(sizes[len(images)])
+                images.append((len(prompt), rows, columns))
+                prompt += [self.image_token] * (rows * columns)
+            else:
+                prompt += [self.control[piece]] if piece in self.control else self.words(piece.replace(SLOT, question))
+        prompt += self.opening
+
+        positions = np.tile(np.arange(len(prompt)), (3, 1))
+        for first, rows, columns in images if self.qwen else []:
+            # Qwen places an image's tokens on a grid, and goes on from the largest position that it used.
+            count = rows * columns
+            positions[:, first : first + count] = positions[0, first] + np.indices((1, rows, columns)).reshape(3, -1)
+            positions[:, first + count :] -= count - max(rows, columns)
+
+        said = [] if answer is None else [*self.words(self.answer_form.replace(SLOT, answer)), self.end_of_turn]
+        return Tokens(prompt, positions, self.closing + said)
+
+    def check_length(self, tokens: Tokens, latent_steps: int, where: str) -> None:
+        length = len(tokens.prompt) + latent_steps + len(tokens.reply)
+        if length > self.max_tokens:
+            raise UserError(f"{where}: {length:,} tokens with its images; the limit is {self.max_tokens:,}")
+
+    def decode(self, tokens: list[int]) -> tuple[str, str | None]:
+        """A generated reply's answer and, in text mode, the rationale before it."""
+        text = self.processor.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        if self.mode != "text":
+            return text.strip(), None
+        rationale, _, answer = text.partition(END_OF_RATIONALE)
+        return answer.strip(), rationale.strip()
+
+    def save(self, folder: Path) -> None:
+        self.processor.save_pretrained(folder)

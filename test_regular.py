@@ -1,0 +1,312 @@
+"""The method's tests, in the paper's order. The commands, the data and the four-GPU run are tested in tests/."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+import runs
+import train
+from ask import ask
+from conftest import RELATIONS, call, make_loader, make_model, tiny_flags
+from data import box_tokens, make_batch, sample_targets
+from example import Object
+from images import open_image
+from losses import NO_TARGET, answer_loss, attention_loss, relation_loss, total_loss
+from oracle import oracle
+from prompt import Prompter
+from regformer import ReGFormer
+
+# ReGFormer: Eq. 1-6 and 8
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+
+def numpy_regformer(w, z, v, heads):
+    """One example, straight from the paper. `w` is the module's state dict."""
+
+    def linear(x, name):
+        return x @ w[f"{name}.weight"].T + w.get(f"{name}.bias", 0)
+
+    def norm(x, name):
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+        return x * w[f"{name}.weight"] + w[f"{name}.bias"]
+
+    def gelu(x):
+        return x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2
+
+    r, x = linear(z, "W_z"), linear(v, "W_v")  # Eq. 1
+    h = r
+    for layer in ("layers.0", "layers.1"):
+        steps, image = norm(h, f"{layer}.norm_steps"), norm(x, f"{layer}.norm_image")
+        inputs = (steps, "query"), (image, "key"), (image, "value")
+        parts = zip(*(np.split(linear(y, f"{layer}.{name}"), heads, axis=-1) for y, name in inputs), strict=True)
+        h = h + linear(np.hstack([softmax(q @ k.T / math.sqrt(q.shape[1])) @ v for q, k, v in parts]), f"{layer}.out")
+        h = h + linear(gelu(linear(norm(h, f"{layer}.norm_mlp"), f"{layer}.mlp.0")), f"{layer}.mlp.2")
+    u = r + w["gate"] * h  # Eq. 2
+    q_s, q_o, k = linear(u, "W_qs"), linear(u, "W_qo"), linear(x, "W_K")  # Eq. 3
+    alpha_s, alpha_o = (softmax(q @ k.T / math.sqrt(k.shape[1])) for q in (q_s, q_o))  # Eq. 4
+    m = np.hstack([alpha_s @ x, alpha_o @ x, u])  # Eq. 5 and 6
+    return alpha_s, alpha_o, softmax(linear(gelu(linear(norm(m, "f_rel.0"), "f_rel.1")), "f_rel.3"))  # Eq. 8
+
+
+def test_eq_1_to_6_by_hand():
+    head = ReGFormer(d=2, relations=3, d_r=2, heads=1).requires_grad_(False)
+    head.gate.zero_()  # so u = r
+    for W, scale in ((head.W_z, 2), (head.W_v, 1), (head.W_qs, 1), (head.W_qo, -1), (head.W_K, math.sqrt(2))):
+        W.weight.copy_(scale * torch.eye(2))
+    m = []
+    head.f_rel.register_forward_pre_hook(lambda _, inputs: m.append(inputs[0]))
+
+    # u = (ln 3, 0) and the two tokens are the unit vectors, so the scores are (ln 3, 0) and (-ln 3, 0).
+    facts = head(torch.tensor([[[math.log(3) / 2, 0]]]), torch.eye(2)[None], torch.ones(1, 2, dtype=torch.bool))
+    assert facts.log_alpha_s.exp().flatten().tolist() == pytest.approx([3 / 4, 1 / 4])
+    assert facts.log_alpha_o.exp().flatten().tolist() == pytest.approx([1 / 4, 3 / 4])
+    assert m[0].flatten().tolist() == pytest.approx([3 / 4, 1 / 4, 1 / 4, 3 / 4, math.log(3), 0])  # over x, not k
+
+
+def test_eq_1_to_8_against_numpy_with_padding():
+    torch.manual_seed(0)
+    head = ReGFormer(d=3, relations=5, d_r=4, heads=2).requires_grad_(False)
+    for p in head.parameters():
+        p.normal_(std=0.7)
+    z, v, counts = torch.randn(2, 3, 3), torch.randn(2, 4, 3), [4, 2]
+    facts = head(z, v, torch.arange(4) < torch.tensor(counts)[:, None])
+    weights = {name: p.double().numpy() for name, p in head.state_dict().items()}
+    for b, n in enumerate(counts):
+        alpha_s, alpha_o, p = numpy_regformer(weights, z[b].numpy(), v[b, :n].numpy(), heads=2)
+        np.testing.assert_allclose(facts.log_alpha_s[b].exp(), np.pad(alpha_s, ((0, 0), (0, 4 - n))), atol=1e-5)
+        np.testing.assert_allclose(facts.log_alpha_o[b].exp(), np.pad(alpha_o, ((0, 0), (0, 4 - n))), atol=1e-5)
+        np.testing.assert_allclose(facts.log_p[b].exp(), p, atol=1e-5)
+
+
+def test_regformer_at_the_papers_sizes():
+    d, d_r, R = 3584, 1024, 2111
+    head = ReGFormer(d, R)
+    layer = 3 * 2 * d_r + 4 * (d_r * d_r + d_r) + (d_r * 4 * d_r + 4 * d_r) + (4 * d_r * d_r + d_r)
+    f_rel = 2 * 3 * d_r + (3 * d_r * d_r + d_r) + (d_r * R + R)
+    assert (
+        sum(p.numel() for p in head.parameters())
+        == 2 * d * d_r + 2 * layer + 1 + 3 * d_r * d_r + f_rel
+        == 40_999_000 + 0
+    )
+    assert head.gate.item() == pytest.approx(1e-3)
+    facts = head(torch.randn(1, 4, d), torch.randn(1, 128, d), torch.ones(1, 128, dtype=torch.bool))
+    assert [tuple(part.shape) for part in facts] == [(1, 4, 128), (1, 4, 128), (1, 4, R)]
+
+
+# The objectives: Eq. 7 and 9-11. In each, the second example shows an edge case.
+
+
+def test_eq_7_by_hand():
+    alpha = torch.tensor([[1 / 2, 1 / 4, 1 / 4, 0]]).expand(2, 2, 4)  # the last token is padding
+    beta_s = torch.tensor([[[1, 0, 0, 0], [0, 1 / 2, 1 / 2, 0]], [[0] * 4] * 2])  # KL = ln 2, ln 2
+    beta_o = torch.tensor([[[0, 1, 0, 0], [1 / 2, 1 / 2, 0, 0]], [[0] * 4] * 2])  # KL = ln 4, (0 + ln 2) / 2
+    loss = attention_loss(alpha.log(), alpha.log(), beta_s, beta_o)
+    assert loss.tolist() == pytest.approx([np.log(2) * (1 + 1 + 2 + 1 / 2) / 2, 0])
+
+
+def test_eq_9_by_hand():
+    p = torch.tensor([[1 / 2, 1 / 4, 1 / 4], [1 / 8, 1 / 8, 3 / 4]]).expand(2, 2, 3)
+    loss = relation_loss(p.log(), torch.tensor([[0, 1], [NO_TARGET, NO_TARGET]]))
+    assert loss.tolist() == pytest.approx([-np.log([1 / 2, 1 / 8]).mean(), 0])
+
+
+def test_eq_10_by_hand():
+    logits = torch.tensor([[1.0, 1], [1, 3], [1, 7]]).log()
+    is_answer = torch.tensor([[False, True, True], [False, True, False]])
+    loss = answer_loss(logits, torch.tensor([[1, 0, 1], [1, 0, 0]]), is_answer)
+    assert loss.tolist() == pytest.approx([-np.log([1 / 2, 3 / 4]).mean(), -np.log(1 / 8)])
+
+
+def test_eq_11_by_hand():
+    assert total_loss(*torch.tensor([2.0, 3, 5]), (1, 10, 0.1)).item() == pytest.approx(2 + 30 + 0.5)
+
+
+# The latent steps (§3.1), on both backbones. Examples 0 to 3 have 1, 2, 0 and 1 images; the last two have no targets.
+
+
+def stock_inputs(loader, i, text_after=""):
+    """An example as the stock processor prepares it."""
+    processor, example = loader.prompter.processor, loader.corpus[i]
+    images = [open_image(loader.corpus.folder / name) for name in example.images]
+    content = [{"type": "image"} for _ in images] + [{"type": "text", "text": example.question}]
+    text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    return processor(text=text + text_after, images=images or None, return_tensors="pt")
+
+
+def three_losses(model, micro):
+    batch, (beta_s, beta_o, y) = micro.batch, micro.targets
+    logits, _, facts = model(batch)
+    attn = attention_loss(facts.log_alpha_s, facts.log_alpha_o, beta_s, beta_o)
+    return answer_loss(logits, batch.reply, batch.is_answer), relation_loss(facts.log_p, y), attn
+
+
+@torch.no_grad()
+def test_without_latent_steps_the_logits_are_the_stock_models(base, examples):
+    loader, model = make_loader(base, examples, mode="sft"), make_model(base, T=0)
+    (micro,) = loader.micro_batches(range(4), "")
+    lengths = micro.batch.is_answer.sum(-1).tolist()
+    for i, ours in zip(micro.examples, model(micro.batch).logits.split(lengths), strict=True):
+        inputs = stock_inputs(loader, i, " " + loader.corpus[i].answer)
+        torch.testing.assert_close(ours, model.backbone.stock(**inputs).logits[0, -len(ours) :], atol=2e-5, rtol=0)
+
+
+def test_without_latent_steps_generation_is_the_stock_models(base, examples):
+    loader, model = make_loader(base, examples, mode="sft"), make_model(base, T=0)
+    ours = model.generate(question_batch(loader, range(4)), 8).tokens
+    for i in range(4):
+        inputs = stock_inputs(loader, i)
+        stock = model.backbone.stock.generate(**inputs, max_new_tokens=8, do_sample=False)[
+            0, inputs.input_ids.shape[1] :
+        ]
+        assert ours[i] == [token for token in stock.tolist() if token not in model.backbone.stop_tokens]
+
+
+def oracle_loss(model, loader, micro, b):
+    """Eq. 11 for one example alone, with the stock model's own embeddings and positions and the oracle's loop."""
+    stock, inputs = model.backbone.stock, stock_inputs(loader, micro.examples[b], "<latent>")
+    text_model, seen = stock.get_decoder(), {}
+    with text_model.register_forward_pre_hook(lambda _, args, kwargs: seen.update(kwargs), with_kwargs=True):
+        stock.model.rope_deltas = None
+        stock(**inputs)
+    prompt, positions = seen["inputs_embeds"], seen["position_ids"]
+    positions = torch.arange(prompt.shape[1])[None] if positions is None else positions
+
+    tokenizer = loader.prompter.processor.tokenizer
+    marker = tokenizer.encode("</latent>")
+    answer = [*tokenizer.encode(" " + loader.corpus[micro.examples[b]].answer), stock.generation_config.eos_token_id]
+    z, states = oracle(text_model, prompt, model.embed(torch.tensor([marker + answer[:-1]])), positions, model.T)
+    loss = F.cross_entropy(stock.lm_head(states[0, -len(answer) :]), torch.tensor(answer))
+
+    beta_s, beta_o, y = (target[b] for target in micro.targets)
+    if y[0] != NO_TARGET:
+        v = prompt[inputs.input_ids == stock.config.image_token_id][None]
+        log_s, log_o, log_p = model.regformer(z, v, torch.ones(v.shape[:2], dtype=torch.bool))
+        loss = loss + F.nll_loss(log_p[0], y)
+        for log_alpha, beta in ((log_s, beta_s), (log_o, beta_o)):
+            loss = loss + 0.1 * F.kl_div(log_alpha[0], beta[:, : v.shape[1]], reduction="batchmean")
+    return loss
+
+
+@pytest.mark.parametrize(("T", "checkpointing"), [(1, True), (4, True), (4, False)])
+def test_the_fast_path_has_the_oracles_loss_and_every_gradient(base, examples, T, checkpointing):
+    loader, model = make_loader(base, examples, latent_steps=T), make_model(base, T, checkpointing)
+    (micro,) = loader.micro_batches(range(4), "")
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+    fast = total_loss(*three_losses(model, micro), (1, 1, 0.1))
+    slow = torch.stack([oracle_loss(model, loader, micro, b) for b in range(4)])
+    torch.testing.assert_close(fast, slow, rtol=1e-5, atol=0)
+    gradients = (torch.autograd.grad(loss.mean(), list(trained.values())) for loss in (fast, slow))
+    for name, ours, theirs in zip(trained, *gradients, strict=True):
+        assert (ours - theirs).norm() <= 1e-4 * theirs.norm() + 1e-8, name
+
+
+@pytest.mark.parametrize("loss", [1, 2], ids=["relation", "attention"])
+def test_each_auxiliary_loss_reaches_the_language_model_and_never_the_tower(base, examples, loss):
+    model = make_model(base, T=4, checkpointing=True)
+    (micro,) = make_loader(base, examples).micro_batches(range(4), "")
+    three_losses(model, micro)[loss].sum().backward()
+    assert all(p.grad.abs().sum() > 0 for p in (*model.loop.parameters(), model.embed.weight))
+    assert all(p.grad is None for p in (*model.tower.parameters(), model.lm_head.weight))
+
+
+def questions(loader, chosen):
+    rows = [loader.prompter.encode(loader.corpus[i].question, loader.corpus.sizes(i)) for i in chosen]
+    return rows, [[loader.picture(image) for image in loader.corpus.images_of(i)] for i in chosen]
+
+
+def question_batch(loader, chosen):
+    return make_batch(*questions(loader, chosen), loader.prompter)
+
+
+def test_generation_sees_the_latents_and_logits_of_training(base, examples):
+    loader, model = make_loader(base, examples), make_model(base, T=4)
+    rows, pictures = questions(loader, range(4))
+    tokens, z, _ = model.generate(make_batch(rows, pictures, loader.prompter), 6)
+    taught = [row._replace(reply=row.reply + said) for row, said in zip(rows, tokens, strict=True)]
+    output = model(make_batch(taught, pictures, loader.prompter))
+    torch.testing.assert_close(z, output.z, atol=1e-5, rtol=0)
+    assert output.logits.argmax(-1).tolist() == [token for said in tokens for token in said]
+
+
+def test_an_answer_depends_neither_on_its_batch_nor_on_earlier_questions(base, examples):
+    loader, model = make_loader(base, examples), make_model(base, T=4)
+    together = model.generate(question_batch(loader, range(4)), 8).tokens
+    for i in (0, 1, 0, 2, 3):
+        assert model.generate(question_batch(loader, [i]), 8).tokens == [together[i]]
+
+
+# Targets (§3.3, §3.4)
+
+
+def brightness(picture, qwen):
+    """The brightest pixel that the tower is given for each visual token."""
+    if qwen:  # a row of pixel values is one patch, and four in a row make a token
+        return picture.values.view(picture.rows * picture.columns, -1).amax(-1)
+    return F.adaptive_max_pool2d(picture.values.amax(1), (picture.rows, picture.columns)).flatten()
+
+
+def test_a_painted_box_lights_exactly_its_tokens(base):
+    prompter, rng = Prompter(base, "regular", 4, 60), random.Random(0)
+    for _ in range(30):
+        sizes = [(rng.randrange(200, 700), rng.randrange(200, 700)) for _ in range(rng.randint(1, 3))]
+        images, which = [Image.new("RGB", size) for size in sizes], rng.randrange(len(sizes))
+        edges = []
+        for length, cells in zip(sizes[which], reversed(prompter.grid(sizes[which])), strict=True):
+            first, last = sorted(rng.choices(range(cells), k=2))  # edges stay clear of the blur that resizing adds
+            edges.append(
+                [
+                    round((cell + rng.uniform(low, low + 0.15)) * length / cells)
+                    for cell, low in ((first, 0.2), (last, 0.65))
+                ]
+            )
+        box = edges[0][0], edges[1][0], edges[0][1], edges[1][1]
+        images[which].paste("white", box)
+        pictures = [prompter.picture(image) for image in images]
+        painted = torch.cat([brightness(picture, prompter.qwen) for picture in pictures]) > 0
+        assert box_tokens(Object("box", box, which), sizes, pictures).tolist() == painted.tolist()
+
+
+def test_beta_is_uniform_over_the_box_and_an_edge_on_a_border_adds_no_token(qwen, examples):
+    loader = make_loader(qwen, examples)
+    picture = loader.prompter.picture(Image.new("RGB", (112, 56)))  # 2 rows of 4 tokens
+    assert box_tokens(Object("", (28, 0, 84, 28)), [(112, 56)], [picture]).nonzero()[0].tolist() == [1, 2]
+    (micro,) = loader.micro_batches([0], "")
+    for beta in (*micro.targets.beta_s[0], *micro.targets.beta_o[0]):
+        assert beta[beta > 0].tolist() == pytest.approx([1 / (beta > 0).sum().item()] * (beta > 0).sum().item())
+    assert micro.targets.y.tolist() == [[RELATIONS.index("on")] * 4]
+
+
+def test_targets_are_sampled_without_replacement_and_start_over():
+    draws = [sample_targets("abc", 7, random.Random(seed)) for seed in range(50)]
+    assert all(len(draw) == 7 and sorted(draw[:3]) == sorted(draw[3:6]) == ["a", "b", "c"] for draw in draws)
+    assert {draw[0] for draw in draws} == {"a", "b", "c"}
+    assert sample_targets([], 4, random.Random(0)) == []
+
+
+# Saving
+
+
+@pytest.mark.parametrize("flags", [[], ["--lora", 4]], ids=["full", "lora"])
+def test_a_saved_run_answers_as_the_trained_model_did(base, examples, tmp_path, monkeypatch, flags):
+    trained, export = [], runs.export
+    monkeypatch.setattr(runs, "export", lambda run, model, *rest: (trained.append(model), export(run, model, *rest)))
+    call(train, *tiny_flags(base, examples), *flags, "--out", tmp_path)
+    loader = make_loader(base, examples)
+    before = ask(trained[0], loader.prompter, *questions(loader, range(4)), 8)
+
+    loaded, loader.prompter, _ = runs.load(str(tmp_path), probe=True)
+    torch.testing.assert_close(loaded.regformer.state_dict(), trained[0].regformer.state_dict(), rtol=0, atol=0)
+    (tmp_path / "regformer.safetensors").unlink()
+    after = ask(runs.load(str(tmp_path))[0], loader.prompter, *questions(loader, range(4)), 8)
+    assert [reply.answer for reply in after] == [reply.answer for reply in before]
+    torch.testing.assert_close([reply.z for reply in after], [reply.z for reply in before])
+    assert not torch.allclose(before[0].z, make_model(base, 4).generate(question_batch(loader, [0]), 1).z[0], atol=1e-2)

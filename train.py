@@ -1,0 +1,138 @@
+"""Train ReGuLaR or one of its baselines (§3.4, Appendix A.1). One loop serves both launchers:
+
+    python train.py --preset toy
+    deepspeed train.py --config ds_zero3.json
+
+The settings are in config.py. What has to happen before the first step is in start.py.
+"""
+
+import json
+import math
+import sys
+from contextlib import closing
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+import checkpoint
+import runs
+import start
+from config import Config, make_parser
+from draw import draw_curves
+from engine import Engine, Groups
+from errors import UserError, run_command
+from loader import Loader, MicroBatch
+from losses import answer_loss, attention_loss, relation_loss, total_loss
+from model import ReGuLaR
+
+LOSSES = ("ans", "rel", "attn")
+
+
+def example_losses(engine: Engine, micro: MicroBatch) -> Tensor:
+    """L_ans, L_rel and L_attn of each example, (3, B). The baselines have only the first."""
+    batch = micro.batch.to(engine.device)
+    logits, _, facts = engine.model(batch)
+    ans = answer_loss(logits, batch.reply, batch.is_answer)  # Eq. 10
+    rel = attn = torch.zeros_like(ans)
+    if facts:
+        beta_s, beta_o, y = (target.to(engine.device) for target in micro.targets)
+        rel = relation_loss(facts.log_p, y)  # Eq. 9
+        attn = attention_loss(facts.log_alpha_s, facts.log_alpha_o, beta_s, beta_o)  # Eq. 7
+    return torch.stack([ans, rel, attn])
+
+
+def run_batch(engine: Engine, loader: Loader, micro_batches: list[MicroBatch], config: Config) -> Tensor:
+    """The three losses summed over a batch on all ranks. With gradients on, their weighted mean is differentiated."""
+    rows: list[tuple[int, list[float]]] = []
+    for micro in micro_batches:
+        losses = example_losses(engine, micro)
+        if torch.is_grad_enabled():
+            loss = total_loss(losses[0], losses[1], losses[2], config.lambdas)  # Eq. 11
+            engine.backward(loss.sum() * micro.counts / config.batch_size)  # every example weighs the same
+        if micro.counts:
+            rows += zip(micro.examples, losses.T.tolist(), strict=True)
+
+    rows = [row for part in engine.from_all(rows) for row in part]  # so that all ranks stop together
+    if bad := [i for i, losses in rows if not math.isfinite(sum(losses))]:
+        raise UserError(f"the loss is not finite, and this step is not saved: {loader.corpus.describe(bad)}")
+    return torch.tensor([losses for _, losses in rows]).sum(0)
+
+
+@torch.no_grad()
+def validate(engine: Engine, loader: Loader, config: Config) -> dict[str, float]:
+    with closing(loader.validation()) as batches:
+        sums = torch.stack([run_batch(engine, loader, micro_batches, config) for micro_batches in batches]).sum(0)
+    return {f"val_{name}": loss for name, loss in zip(LOSSES, (sums / len(loader.held_out)).tolist(), strict=True)}
+
+
+def parameter_groups(model: ReGuLaR, config: Config) -> Groups:
+    """ReGFormer has a rate of its own. Weight decay is for matrices: not for norms, biases or the gate."""
+    groups: dict[tuple[float, float], list[Tensor]] = {}
+    for name, p in model.named_parameters():
+        if p.requires_grad:
+            lr = (config.regformer_lr or config.lr) if name.startswith("regformer.") else config.lr
+            is_matrix = len(getattr(p, "ds_shape", p.shape)) > 1  # a sharded parameter's own shape is (0,)
+            groups.setdefault((lr, config.weight_decay * is_matrix), []).append(p)
+    return [{"params": params, "peak_lr": lr, "weight_decay": decay} for (lr, decay), params in groups.items()]
+
+
+def make_optimizer(groups: Groups) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(groups, betas=(0.9, 0.999), eps=1e-8, fused=True)
+
+
+def schedule(step: int, steps: int, warmup: float) -> float:
+    """The share of the peak rate at a step, counted from 1: a linear rise, then a cosine that ends just above 0."""
+    rise = math.ceil(warmup * steps)
+    return step / rise if step <= rise else (1 + math.cos(math.pi * (step - rise) / (steps + 1 - rise))) / 2
+
+
+def main() -> None:
+    args = make_parser().parse_args()
+    run = start.read_flags(args)
+    config, engine = run.config, start.make_engine(run, args.config)
+    loader = start.open_data(run, args, engine)
+    saved = engine.on_first(lambda: checkpoint.rewind(run.folder, engine))
+    model = start.build_model(run, loader, engine)
+    engine.prepare(model, make_optimizer, parameter_groups(model, config), saved)
+
+    done, steps, stop = checkpoint.step_of(saved), loader.steps, checkpoint.StopSignal()
+    bar = tqdm(desc="training", initial=done, total=steps, disable=engine.rank > 0, mininterval=1, smoothing=0.02)
+    with bar, closing(loader.training(done)) as batches:
+        for step, micro_batches in enumerate(batches, done + 1):
+            rate = schedule(step, steps, config.warmup)
+            for group in engine.optimizer.param_groups:
+                group["lr"] = rate * group["peak_lr"]
+            means = run_batch(engine, loader, micro_batches, config) / config.batch_size
+            norm = engine.step()
+            if not math.isfinite(norm):
+                examples = loader.corpus.describe(loader.chosen(step - 1))
+                raise UserError(f"the gradient is not finite, and this step is not saved: {examples}")
+
+            losses = dict(zip(LOSSES, means.tolist(), strict=True))
+            record: dict[str, Any] = {"step": step, "lr": rate * config.lr, "grad_norm": norm, **losses}
+            report = step == steps or (config.eval_every and step % config.eval_every == 0)
+            if report and loader.held_out:
+                record |= validate(engine, loader, config)
+            if engine.rank == 0:
+                with (run.folder / "metrics.jsonl").open("a") as metrics:
+                    print(json.dumps(record), file=metrics)
+                if report:
+                    draw_curves(run.folder / "metrics.jsonl", run.folder / "curves.png")
+            bar.set_postfix(losses, refresh=False)
+            bar.update()
+
+            stopping = any(engine.from_all(stop.received or engine.stop_requested()))
+            if stopping or (config.save_every and step % config.save_every == 0):
+                checkpoint.save(run.folder, step, engine)
+            if stopping:
+                sys.exit(f"stopped and saved at step {step}; go on with --resume --out {run.folder}")
+
+    runs.export(run, model, loader.prompter, engine)
+    if engine.rank == 0:
+        print(f"finished: {run.folder}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    run_command(main)
