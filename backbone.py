@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForImageTextToText
+from transformers.core_model_loading import revert_weight_conversion
 
 from prompt import Picture, is_qwen, load_config
 
@@ -163,8 +165,11 @@ class Backbone:
         if self.adapter:
             self.adapter.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
             return
-        # Through an empty twin: a model that was loaded in shards would write key names that differ from its base's.
+        # What save_pretrained does, which would import DeepSpeed. An empty twin knows the base checkpoint's key names;
+        # a model that was loaded in shards does not.
         with torch.device("meta"):
             twin = AutoModelForImageTextToText.from_config(self.stock.config)
-        twin.generation_config = self.stock.generation_config
-        twin.save_pretrained(folder, state_dict=weights)
+        twin.config.architectures = [type(twin).__name__]
+        twin.config.save_pretrained(folder)
+        self.stock.generation_config.save_pretrained(folder)
+        save_file(revert_weight_conversion(twin, weights), folder / "model.safetensors", {"format": "pt"})

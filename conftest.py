@@ -3,6 +3,8 @@
 import json
 import os
 import random
+import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -12,8 +14,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub.constants import HF_HOME
 from PIL import Image
+from safetensors.torch import load_file
 
+import start
 import toy
 import toy_model
 from backbone import Backbone
@@ -37,8 +42,6 @@ SMOL_TEMPLATE = (
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Keep the tests' checked files out of the user's cache, but leave downloaded models where they are."""
-    from huggingface_hub.constants import HF_HOME
-
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
@@ -114,6 +117,18 @@ def examples(tmp_path_factory):
     return write_awkward_examples(tmp_path_factory.mktemp("examples"))
 
 
+@pytest.fixture
+def poisoned(qwen, examples, tmp_path):
+    """A model and examples such that the loss of the example on line 8, and of no other, is NaN."""
+    model = transformers.AutoModelForImageTextToText.from_pretrained(shutil.copytree(qwen, tmp_path / "model"))
+    model.get_input_embeddings().weight.data[Prompter(qwen, "sft", 4, 24).words("~")] = torch.nan
+    model.save_pretrained(tmp_path / "model")
+    copy = shutil.copytree(examples.parent, tmp_path / "examples") / examples.name
+    records = [json.loads(line) for line in copy.read_text().splitlines()]
+    records[7]["question"] = "~"
+    return tmp_path / "model", write_lines(copy, records)
+
+
 def make_loader(base, examples, rank=0, ranks=1, **settings):
     config = make_config({"preset": "toy", "min_visual_tokens": 4, "max_visual_tokens": 24, "workers": 0} | settings)
     prompter = Prompter(base, config.mode, config.min_visual_tokens, config.max_visual_tokens)
@@ -161,10 +176,6 @@ def tiny_flags(base, examples):
 
 def call(module, *flags):
     """Run a script's main in this process, which saves the seconds that starting Python takes."""
-    import signal
-
-    import start
-
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         with pytest.MonkeyPatch.context() as patch:
@@ -178,8 +189,6 @@ def call(module, *flags):
 
 
 def weights_of(folder):
-    from safetensors.torch import load_file
-
     files = sorted(Path(folder).glob("*.safetensors"))
     return {f"{file.stem}/{name}": tensor for file in files for name, tensor in load_file(file).items()}
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from example import Example, Object, Triplet
 from losses import NO_TARGET
-from prompt import END_OF_RATIONALE, Picture, Prompter, Tokens
+from prompt import Picture, Prompter, Tokens
 
 Size = tuple[int, int]  # an image's width and height
 
@@ -34,6 +34,7 @@ class Batch:
     is_visual: Tensor  # (B, n) False on padding
     reply: Tensor  # (B, A) token ids
     is_answer: Tensor  # (B, A) False on the closing marker and on padding
+    end_of_turn: int  # the token that ends an answer
 
     def to(self, device: torch.device) -> "Batch":
         tensors: dict[str, Any] = {k: value.to(device) for k, value in vars(self).items() if isinstance(value, Tensor)}
@@ -48,8 +49,8 @@ class Targets(NamedTuple):
 
 def tokenize(example: Example, sizes: Sequence[Size], prompter: Prompter) -> Tokens:
     """An example as it is trained on. The text baseline says its targets before its answer."""
-    rationale = example.rationale() + END_OF_RATIONALE if prompter.mode == "text" else ""
-    return prompter.encode(example.question, sizes, rationale + example.answer)
+    rationale = example.rationale() if prompter.mode == "text" else None
+    return prompter.encode(example.question, sizes, example.answer, rationale)
 
 
 def make_batch(rows: Sequence[Tokens], pictures: Sequence[Sequence[Picture]], prompter: Prompter) -> Batch:
@@ -61,7 +62,7 @@ def make_batch(rows: Sequence[Tokens], pictures: Sequence[Sequence[Picture]], pr
     is_visual = torch.arange(max(1, int(counts.max()))) < counts[:, None]
     is_answer = is_reply & (torch.arange(reply.shape[1]) >= len(prompter.closing))
     images = [picture for row in pictures for picture in row]
-    return Batch(prompt, positions, is_prompt, is_image, images, is_visual, reply, is_answer)
+    return Batch(prompt, positions, is_prompt, is_image, images, is_visual, reply, is_answer, prompter.end_of_turn)
 
 
 def pad(rows: Sequence[Sequence[int] | np.ndarray]) -> tuple[Tensor, Tensor]:

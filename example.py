@@ -114,6 +114,8 @@ def parse_example(line: bytes) -> Example:
         raise UserError("not UTF-8 text; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
         raise UserError(f"broken JSON at column {error.pos + 1}: {error.msg} (one whole example a line)") from None
+    except (ValueError, RecursionError) as error:  # a number too long, or brackets too deep
+        raise UserError(f"broken JSON: {error}") from None
     check_fields(record, "the example", FIELDS, required=FIELDS[:4])
 
     images = [text_of(name, "an image's path") for name in list_of(record["images"], '"images"')]

@@ -83,11 +83,11 @@ class ReGuLaR(nn.Module):
         z, states = self.loop(prompt, reply, past, self.T)
 
         answers: list[list[int]] = [[] for _ in prompt]
-        unfinished = set(range(len(answers)))
+        unfinished, stop_tokens = set(range(len(answers))), {batch.end_of_turn, *self.backbone.stop_tokens}
         for length in range(1, max_new_tokens + 1):
             token = self.lm_head(states[:, -1]).argmax(-1)  # (B,)
             chosen = token.tolist()
-            unfinished = {row for row in unfinished if chosen[row] not in self.backbone.stop_tokens}
+            unfinished = {row for row in unfinished if chosen[row] not in stop_tokens}
             for row in unfinished:
                 answers[row].append(chosen[row])
             if not unfinished or length == max_new_tokens:

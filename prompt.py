@@ -114,8 +114,10 @@ class Prompter:
         pixels = self.processor.image_processor([image], return_tensors="pt").pixel_values
         return Picture(pixels if self.qwen else pixels[0], *self.grid(image.size))
 
-    def encode(self, question: str, sizes: Sequence[tuple[int, int]], answer: str | None = None) -> Tokens:
-        """The chat template around images of these sizes and a question, then the markers, then the answer if given."""
+    def encode(
+        self, question: str, sizes: Sequence[tuple[int, int]], answer: str | None = None, rationale: str | None = None
+    ) -> Tokens:
+        """The chat template around images of these sizes and a question, the markers, and what to train on, if any."""
         if len(sizes) not in self.templates:
             self.templates[len(sizes)] = self.split(self.render(len(sizes), []))
         prompt: list[int] = []
@@ -136,8 +138,12 @@ class Prompter:
             positions[:, first : first + count] = positions[0, first] + np.indices((1, rows, columns)).reshape(3, -1)
             positions[:, first + count :] -= count - max(rows, columns)
 
-        said = [] if answer is None else [*self.words(self.answer_form.replace(SLOT, answer)), self.end_of_turn]
-        return Tokens(prompt, positions, self.closing + said)
+        reply = list(self.closing)
+        if rationale is not None:
+            reply += self.words(rationale) + self.words(END_OF_RATIONALE)
+        if answer is not None:
+            reply += [*self.words(self.answer_form.replace(SLOT, answer)), self.end_of_turn]
+        return Tokens(prompt, positions, reply)
 
     def check_length(self, tokens: Tokens, latent_steps: int, where: str) -> None:
         length = len(tokens.prompt) + latent_steps + len(tokens.reply)

@@ -74,9 +74,6 @@ class Run:
     def base_model(self) -> str:
         return str((self.folder / self.base).resolve()) if (self.folder / self.base).is_dir() else self.base
 
-    def prompter(self, model: str) -> Prompter:
-        return Prompter(model, self.config.mode, self.config.min_visual_tokens, self.config.max_visual_tokens)
-
     def regformer(self, width: int, relations: int) -> ReGFormer | None:
         """The trained ReGFormer, if its file is there. Labels past the run's own get fresh weights."""
         path = self.folder / "regformer.safetensors"
@@ -121,8 +118,9 @@ def load(name: str, latent_steps: int | None = None, probe: bool = False) -> tup
     config = run.config if run else Config(mode="sft", latent_steps=0)
     if latent_steps and config.mode != "regular":
         raise UserError(f"{name} was not trained with latent steps; leave out --latent-steps")
-    prompter = Prompter(name, config.mode, config.min_visual_tokens, config.max_visual_tokens)
-    backbone = Backbone.load(run.base_model if run and config.lora else name, dtype)
+    base = run.base_model if run and config.lora else name
+    prompter = Prompter(base, config.mode, config.min_visual_tokens, config.max_visual_tokens)
+    backbone = Backbone.load(base, dtype)
     if run and config.lora:
         backbone.load_lora(run.folder)
     regformer = run.regformer(backbone.width, len(run.relations)) if run and probe else None

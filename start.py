@@ -22,7 +22,7 @@ from errors import UserError
 from example import HAS_ATTRIBUTE
 from loader import Loader
 from model import ReGuLaR
-from prompt import load_config
+from prompt import Prompter, load_config
 from regformer import ReGFormer
 from runs import RUNS, Run, default_dtype, recent_runs
 
@@ -130,7 +130,8 @@ def open_data(run: Run, args: argparse.Namespace, engine: Engine) -> Loader:
         earlier = earlier_run(run)
         run.relations = list(dict.fromkeys([*(earlier.relations if earlier else [HAS_ATTRIBUTE]), *corpus.relations]))
         run.data = corpus.digests
-    loader = Loader(corpus, run.prompter(run.base_model), run.relations, config, engine.rank, engine.ranks)
+    prompter = Prompter(run.base_model, config.mode, config.min_visual_tokens, config.max_visual_tokens)
+    loader = Loader(corpus, prompter, run.relations, config, engine.rank, engine.ranks)
     loader.check_lengths()
 
     def record() -> None:

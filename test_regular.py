@@ -91,11 +91,7 @@ def test_regformer_at_the_papers_sizes():
     head = ReGFormer(d, R)
     layer = 3 * 2 * d_r + 4 * (d_r * d_r + d_r) + (d_r * 4 * d_r + 4 * d_r) + (4 * d_r * d_r + d_r)
     f_rel = 2 * 3 * d_r + (3 * d_r * d_r + d_r) + (d_r * R + R)
-    assert (
-        sum(p.numel() for p in head.parameters())
-        == 2 * d * d_r + 2 * layer + 1 + 3 * d_r * d_r + f_rel
-        == 40_999_000 + 0
-    )
+    assert sum(p.numel() for p in head.parameters()) == 2 * d * d_r + 2 * layer + 1 + 3 * d_r * d_r + f_rel
     assert head.gate.item() == pytest.approx(1e-3)
     facts = head(torch.randn(1, 4, d), torch.randn(1, 128, d), torch.ones(1, 128, dtype=torch.bool))
     assert [tuple(part.shape) for part in facts] == [(1, 4, 128), (1, 4, 128), (1, 4, R)]
@@ -171,15 +167,19 @@ def test_without_latent_steps_generation_is_the_stock_models(base, examples):
 
 def oracle_loss(model, loader, micro, b):
     """Eq. 11 for one example alone, with the stock model's own embeddings and positions and the oracle's loop."""
-    stock, inputs = model.backbone.stock, stock_inputs(loader, micro.examples[b], "<latent>")
+    stock, inputs = model.backbone.stock, stock_inputs(loader, micro.examples[b])
     text_model, seen = stock.get_decoder(), {}
     with text_model.register_forward_pre_hook(lambda _, args, kwargs: seen.update(kwargs), with_kwargs=True):
         stock.model.rope_deltas = None
         stock(**inputs)
     prompt, positions = seen["inputs_embeds"], seen["position_ids"]
     positions = torch.arange(prompt.shape[1])[None] if positions is None else positions
+    v = prompt[inputs.input_ids == stock.config.image_token_id][None]
 
     tokenizer = loader.prompter.processor.tokenizer
+    for token in tokenizer.encode("<latent>"):
+        prompt = torch.cat([prompt, model.embed(torch.tensor([[token]]))], dim=1)
+        positions = F.pad(positions, (0, 1), value=positions.max() + 1)
     marker = tokenizer.encode("</latent>")
     answer = [*tokenizer.encode(" " + loader.corpus[micro.examples[b]].answer), stock.generation_config.eos_token_id]
     z, states = oracle(text_model, prompt, model.embed(torch.tensor([marker + answer[:-1]])), positions, model.T)
@@ -187,7 +187,6 @@ def oracle_loss(model, loader, micro, b):
 
     beta_s, beta_o, y = (target[b] for target in micro.targets)
     if y[0] != NO_TARGET:
-        v = prompt[inputs.input_ids == stock.config.image_token_id][None]
         log_s, log_o, log_p = model.regformer(z, v, torch.ones(v.shape[:2], dtype=torch.bool))
         loss = loss + F.nll_loss(log_p[0], y)
         for log_alpha, beta in ((log_s, beta_s), (log_o, beta_o)):

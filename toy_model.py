@@ -18,6 +18,7 @@ import transformers
 from torch import Tensor
 from tqdm import trange
 
+from backbone import Backbone
 from data import pad
 from prompt import Prompter
 from toy import CELL, COLORS, GRID, SHAPES, Shape, draw_scene, make_scene, neighbours, questions
@@ -157,4 +158,5 @@ def write_model(folder: Path, seed: int) -> None:
     embedding = set_embeddings(model, prompter)
     pretrain_tower(model, prompter, embedding, rng)
     pretrain_decoder(model, prompter, embedding, rng)
-    model.save_pretrained(folder)
+    backbone = Backbone(model)
+    backbone.save(folder, {name: p.detach() for name, p in backbone.trained_parameters().items()})

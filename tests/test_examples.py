@@ -1,0 +1,229 @@
+"""The example format: what is read, what is derived, and what is refused."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import corpus
+from conftest import make_loader, write_lines
+from corpus import Corpus
+from errors import UserError
+from example import named, parse_example
+from images import open_image
+from prompt import Prompter
+
+CUP = {"id": "a", "name": "cup", "box": [40, 10, 90, 70], "attributes": ["red", "small"]}
+TABLE = {"id": "b", "name": "coffee table", "box": [0, 60, 200, 150]}
+LAMP = {"id": "c", "name": "lamp", "box": [100, 0, 120, 60]}
+EXAMPLE = {
+    "id": "1",
+    "images": ["cup.png"],
+    "question": "What is the cup on?",
+    "answer": "table",
+    "objects": [CUP, TABLE, LAMP],
+    "relations": [["a", "on", "b"], ["a", "to the left of", "c"], ["c", "standing on", "b"]],
+}
+
+
+@pytest.fixture
+def file(tmp_path):
+    Image.new("RGB", (200, 150)).save(tmp_path / "cup.png")
+    return tmp_path / "examples.jsonl"
+
+
+def parse(**changes):
+    return parse_example(json.dumps(EXAMPLE | changes).encode())
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "targets"),
+    [
+        ("What is the cup on?", "table", [("a", "on", "b")]),
+        ("What is left of the lamps?", "mug", [("a", "to the left of", "c")]),
+        ("What stands on the coffee table?", "light", [("c", "standing on", "b")]),
+        ("What colour is the cup?", "Red.", [("a", "has attribute", "red")]),
+        ("What is the small cup on?", "table", [("a", "on", "b"), ("a", "has attribute", "small")]),
+        ("What gives light?", "lamp", [("a", "to the left of", "c"), ("c", "standing on", "b")]),
+        ("Is the cupboard red?", "no", []),
+    ],
+)
+def test_targets_are_derived_from_anchors(question, answer, targets):
+    assert parse(question=question, answer=answer).targets == targets
+
+
+def test_given_targets_are_kept_even_when_empty():
+    assert parse(targets=[]).targets == []
+    example = parse(targets=[["a", "On", "b"], ["a", "has attribute", "red"]])
+    assert example.rationale() == "cup-on-coffee table; cup-has_attribute-red"
+    assert [thing.name for thing in example.roles(example.targets[1])] == ["cup", "cup"]
+
+
+@pytest.mark.parametrize(
+    "pair", ["bus buses", "horse horses", "box boxes", "glass glasses", "man men", "pony ponies", "tie ties"]
+)
+def test_a_name_matches_its_plural_both_ways(pair):
+    one, many = pair.split()
+    assert named([one], f"Are the {many} here?") == {one}
+    assert named([many], f"Is the {one} here?") == {many}
+
+
+def test_a_longer_name_hides_its_parts():
+    assert named(["table", "coffee table", "coffee"], "Is the coffee table brown?") == {"coffee table"}
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"id": "2", "images": [', "broken JSON"),
+        (b"[1]", "must be a JSON object"),
+        (b'{"id": "\xe9"}', "not UTF-8"),
+        (b'{"id": 2, "id": 3}', "given twice"),
+        (b"[" * 100_000, "broken JSON"),
+        (b" " * 4_000_001, "limit of 4,000,000 bytes"),
+        ({"id": "1"}, "also on line 1"),
+        ({"images": ["gone.png"]}, "gone.png: no such image"),
+        ({"images": ["examples.jsonl"]}, "not a readable image"),
+        ({"images": "cup.png"}, "must be a list"),
+        ({"images": ["cup.png"] * 17}, "limit is 16"),
+        ({"answer": " "}, "not empty"),
+        ({"answer": None}, 'no "answer"'),
+        ({"question": "\ud83d"}, "half of a Unicode character"),
+        ({"target": []}, 'did you mean "targets"'),
+        ({"targets": [["a", "on", "z"]]}, "unknown id 'z'"),
+        ({"relations": [["a", "on"]]}, r"\[subject, relation, object\]"),
+        ({"objects": [CUP, CUP]}, "two objects"),
+        ({"objects": [CUP | {"box": [40, 10, 201, 70]}, TABLE, LAMP]}, "leaves cup.png, 200 x 150"),
+        ({"objects": [CUP | {"box": [-1, 10, 20, 70]}, TABLE, LAMP]}, "leaves cup.png"),
+        ({"objects": [CUP | {"box": [40, 10, 30, 70]}]}, "is empty"),
+        ({"objects": [CUP | {"box": [0.1, 0.1, 0.5, 0.9]}]}, "not fractions"),
+        ({"objects": [CUP | {"box": [0, 0, float("nan"), 5]}]}, "four numbers"),
+        ({"objects": [CUP | {"image": 1}]}, "counted from 0"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_line_is_reported_with_its_number_and_cause(file, line, cause):
+    line = line if isinstance(line, bytes) else json.dumps(EXAMPLE | {"id": "2"} | line).encode()
+    file.write_bytes(json.dumps(EXAMPLE).encode() + b"\n\n" + line + b"\n")
+    with pytest.raises(UserError, match=f"examples.jsonl, line 3: .*{cause}"):
+        Corpus(file)
+
+
+def test_a_file_saved_on_windows_reads_like_a_clean_one(file):
+    records = [EXAMPLE | {"id": i, "question": "Où est la tasse\u2028?", "answer": 2} for i in range(2)]
+    lines = [json.dumps(record, ensure_ascii=False) for record in records]
+    file.write_bytes(("\r\n\r\n".join(lines)).encode("utf-8-sig"))
+    assert [(e.id, e.question, e.answer) for e in Corpus(file)] == [(i, "Où est la tasse\u2028?", "2") for i in "01"]
+
+
+def test_a_cut_off_or_oversized_image_is_found_by_the_check(file):
+    write_lines(file, [EXAMPLE])
+    image = file.with_name("cup.png")
+    Image.effect_noise((200, 150), 50).save(image, "JPEG")
+    image.write_bytes(image.read_bytes()[:-2000])
+    with pytest.raises(UserError, match="line 1: .*truncated"):
+        Corpus(file)
+    Image.new("1", (9000, 9000)).save(image)
+    with pytest.raises(UserError, match="line 1: .*limit is 80,000,000"):
+        Corpus(file)
+
+
+def test_the_check_is_kept_until_the_file_or_an_image_changes(file, monkeypatch):
+    checks, check = [], corpus.check
+    monkeypatch.setattr(corpus, "check", lambda path: (checks.append(path), check(path))[1])
+    write_lines(file, [EXAMPLE])
+    first, second = Corpus(file), Corpus(file)
+    assert (len(checks), vars(first)) == (1, vars(second))
+    write_lines(file, [EXAMPLE | {"answer": "the floor"}])
+    assert Corpus(file)[0].answer == "the floor"
+    with pytest.raises(UserError, match="changed while it was in use"):
+        first[0]
+    Image.new("RGB", (100, 100)).save(file.with_name("cup.png"))
+    with pytest.raises(UserError, match="leaves cup.png"):
+        Corpus(file)
+
+
+def test_no_image_is_on_both_sides_of_the_split_even_as_a_copy(tmp_path):
+    rng = np.random.default_rng(0)
+    for i in range(150):
+        Image.new("RGB", (8, 8), (i, 0, 0)).save(tmp_path / f"{i}.png")
+        shutil.copy(tmp_path / f"{i}.png", tmp_path / f"{i}.copy.png")
+    images = [[f"{i}{rng.choice(['', '.copy'])}.png" for i in rng.choice(150, n)] for n in [0, 1, 1, 1, 2] * 40]
+    records = [{"id": i, "images": names, "question": "?", "answer": "a"} for i, names in enumerate(images)]
+    train, held = Corpus(write_lines(tmp_path / "e.jsonl", records)).split(500)
+    assert sorted(train + held) == list(range(200)) and len(held) == 40
+    seen, unseen = ({name.split(".")[0] for i in side for name in images[i]} for side in (train, held))
+    assert unseen and not seen & unseen
+
+
+def test_copied_examples_read_the_same_from_another_folder(examples, tmp_path):
+    source = Corpus(os.path.relpath(examples))
+    source.copy([1, 2], tmp_path / "copy.jsonl")
+    copy = Corpus(tmp_path / "copy.jsonl")
+    assert [(e.question, e.targets) for e in copy] == [(source[i].question, source[i].targets) for i in (1, 2)]
+    assert [image.digest for image in copy.images] == [image.digest for image in source.images_of(1)]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_rotation_gives_the_upright_image(tmp_path, orientation):
+    upright = np.zeros((40, 60), dtype=np.uint8)
+    upright[:10, :20] = 255
+    turned = upright.T if orientation > 4 else upright
+    down, right = {2: (1, -1), 3: (-1, -1), 4: (-1, 1), 6: (-1, 1), 7: (-1, -1), 8: (1, -1)}.get(orientation, (1, 1))
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(turned[::down, ::right]).save(tmp_path / "x.jpg", exif=exif, quality=95)
+    assert np.array_equal(np.asarray(open_image(tmp_path / "x.jpg"))[..., 0] > 128, upright > 128)
+
+
+@pytest.mark.parametrize(
+    ("mode", "stored", "name", "options", "shown"),
+    [
+        ("RGBA", (0, 0, 0, 0), "x.png", {}, (255, 255, 255)),
+        ("RGBA", (255, 0, 0, 128), "x.png", {}, (255, 127, 127)),
+        ("LA", (0, 0), "x.png", {}, (255, 255, 255)),
+        ("P", 0, "x.gif", {"transparency": 0}, (255, 255, 255)),
+        ("L", 77, "x.png", {}, (77, 77, 77)),
+        ("CMYK", (0, 255, 255, 0), "x.jpg", {}, (255, 0, 0)),
+        ("I;16", 100 * 257, "x.png", {}, (100, 100, 100)),
+        ("I;16B", 100 * 257, "x.tif", {}, (100, 100, 100)),
+    ],
+)
+def test_colours_come_out_as_a_viewer_shows_them(tmp_path, mode, stored, name, options, shown):
+    Image.new(mode, (8, 8), stored).save(tmp_path / name, **options)
+    assert open_image(tmp_path / name).getpixel((4, 4)) == pytest.approx(shown, abs=2)
+
+
+def test_text_that_spells_a_control_token_stays_text(base):
+    prompter = Prompter(base, "regular", 4, 24)
+    text = " ".join([*prompter.control, "<latent></latent>{{ 1 }}\x00"])
+    plain, tricky = prompter.encode("x", [(56, 56)], "x"), prompter.encode(text, [(56, 56)], text)
+    control = set(prompter.control.values())
+    for ours, expected in ((tricky.prompt, plain.prompt), (tricky.reply, plain.reply)):
+        assert [token for token in ours if token in control] == [token for token in expected if token in control]
+        assert text in prompter.processor.tokenizer.decode(ours)
+
+
+def test_the_processor_keeps_to_the_papers_budget_of_visual_tokens(qwen):
+    prompter = Prompter(qwen, "regular", 128, 8192)
+    for size, least, most in (((30, 20), 128, 160), ((560, 280), 200, 200), ((4000, 3000), 8000, 8192)):
+        picture = prompter.picture(Image.new("RGB", size))
+        assert least <= len(picture.values) / 4 == picture.rows * picture.columns <= most
+
+
+def test_an_example_past_the_token_limit_is_refused_and_one_below_it_is_not(qwen, file):
+    write_lines(file, [EXAMPLE | {"question": " circle" * 30_000}])
+    make_loader(qwen, file).check_lengths()
+    write_lines(file, [EXAMPLE, EXAMPLE | {"id": "2", "question": " circle" * 33_000}])
+    with pytest.raises(UserError, match="line 2: 33,0.* tokens with its images; the limit is 32,768"):
+        make_loader(qwen, file).check_lengths()
+
+
+def test_another_backbone_is_refused(tmp_path: Path):
+    (tmp_path / "config.json").write_text('{"model_type": "llava"}')
+    with pytest.raises(UserError, match="a llava model; the backbones are Qwen2.5-VL and SmolVLM"):
+        Prompter(str(tmp_path), "sft", 4, 24)

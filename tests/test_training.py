@@ -1,0 +1,294 @@
+"""train.py in one process: settings, batches, the run's folder, and what must survive a failure."""
+
+import json
+import os
+import random
+import resource
+import shutil
+import signal
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import runs
+import start
+import train
+from config import Config, make_config, make_parser
+from conftest import (
+    call,
+    finish,
+    launch,
+    make_loader,
+    make_model,
+    metrics_of,
+    tiny_flags,
+    weights_of,
+    write_awkward_examples,
+    write_lines,
+)
+from engine import Engine
+from errors import UserError
+from loader import deal
+
+
+def configure(flags):
+    return start.read_flags(make_parser().parse_args(flags.split())).config
+
+
+def test_the_defaults_are_the_papers():
+    c = configure("")
+    assert (c.model, c.mode, c.latent_steps, c.regformer_width) == ("Qwen/Qwen2.5-VL-7B-Instruct", "regular", 4, 1024)
+    assert (c.steps, c.batch_size, c.lr, c.warmup, c.weight_decay, c.lambdas) == (
+        3000,
+        64,
+        1e-5,
+        0.03,
+        0.1,
+        (1, 1, 0.1),
+    )
+    assert (c.min_visual_tokens, c.max_visual_tokens, c.checkpointing) == (128, 8192, True)
+
+
+def test_settings_that_follow_from_others():
+    assert [configure(flags).lr for flags in ("--lora 8", "--lora 8 --lr 1e-6")] == [2e-4, 1e-6]
+    assert configure("--mode text").latent_steps == 0
+    assert (configure("--epochs 2").steps, configure("--preset small --steps 7").epochs) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--steps 1 --epochs 1",
+        "--steps 0",
+        "--lr nan",
+        "--batch-size 0",
+        "--latent-steps 0",
+        "--mode sft --latent-steps 4",
+    ],
+)
+def test_impossible_settings_are_refused(flags):
+    with pytest.raises(UserError, match=flags.split()[0]):
+        configure(flags)
+
+
+def test_the_schedule_by_hand():
+    rates = [train.schedule(step, steps=5, warmup=0.4) for step in range(1, 6)]
+    assert rates == pytest.approx([0.5, 1, (1 + 0.5**0.5) / 2, 0.5, (1 - 0.5**0.5) / 2])
+
+
+def test_regformer_has_its_own_rate_and_only_matrices_decay(qwen):
+    model = make_model(qwen, T=4)
+    for config, rate in ((Config(), 1e-5), (Config(regformer_lr=1e-3), 1e-3)):
+        groups = train.parameter_groups(model, config)
+        settings = {p: (g["peak_lr"], g["weight_decay"]) for g in groups for p in g["params"]}
+        assert (settings[model.regformer.gate], settings[model.regformer.W_z.weight]) == ((rate, 0), (rate, 0.1))
+        assert settings[model.lm_head.weight] == (1e-5, 0.1) and not settings.keys() & set(model.tower.parameters())
+
+
+def test_dealing_keeps_every_example_the_budget_and_the_ranks_in_step():
+    rng = random.Random(0)
+    for _ in range(300):
+        lengths = [rng.choice([30, 200, 500, 8300]) + rng.randrange(50) for _ in range(rng.randint(1, 64))]
+        budget, ranks = rng.choice([1, 1000, 10_000]), rng.randint(1, 8)
+        groups = deal(lengths, budget, ranks)
+        assert sorted(i for group in groups for i in group) == list(range(len(lengths)))
+        assert len(groups) % ranks == 0 and (all(groups) or max(map(len, groups)) == 1)
+        assert all(len(g) <= 1 or len(g) * max(lengths[i] for i in g) <= budget for g in groups)
+
+
+def test_a_large_image_runs_alone_and_small_ones_together():
+    assert [len(group) for group in deal([8250] + [450] * 63, Config().token_budget, 4)] == [1, 21, 21, 21]
+
+
+def test_each_pass_takes_every_example_once_in_a_new_order(qwen, examples):
+    loader = make_loader(qwen, examples, batch_size=5)
+    stream = [i for step in range(8) for i in loader.chosen(step)]
+    assert sorted(stream[:19]) == sorted(stream[19:38]) == loader.train and stream[:19] != stream[19:38]
+
+
+@pytest.mark.parametrize("budget", [1, 150, 10_000])
+def test_every_example_weighs_the_same_at_any_budget(qwen, examples, budget):
+    def gradient(token_budget, batches):
+        loader, model = make_loader(qwen, examples, batch_size=8, token_budget=token_budget), make_model(qwen, T=4)
+        engine = Engine(loader.config)
+        engine.prepare(model, train.make_optimizer, train.parameter_groups(model, loader.config), None)
+        batches(loader, engine)
+        return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+
+    def plain_mean(loader, engine):
+        (torch.cat([train.example_losses(engine, m) for m in loader.training_step(0)], dim=1).sum(0).mean()).backward()
+
+    ours = gradient(budget, lambda loader, e: train.run_batch(e, loader, loader.training_step(0), loader.config))
+    theirs = gradient(1, plain_mean)
+    assert (ours - theirs).norm() < 1e-5 * theirs.norm()
+
+
+def test_the_text_baseline_learns_the_targets_and_then_the_answer(qwen, examples):
+    loader = make_loader(qwen, examples, mode="text")
+    (micro,) = loader.micro_batches([5], "")
+    decode, answer = loader.prompter.processor.tokenizer.decode, loader.corpus[5].answer
+    rationale = "cup-on-table; table-under-cup; cup-has_attribute-red"
+    assert decode(micro.batch.prompt[0]).endswith("<|im_start|><think>")
+    assert decode(micro.batch.reply[micro.batch.is_answer]) == f"{rationale}</think> {answer}<|im_end|>"
+    assert loader.prompter.decode(micro.batch.reply[0].tolist()) == (answer, rationale)
+
+
+def test_a_run_without_deepspeed_never_imports_it_and_leaves_a_whole_folder(qwen, examples, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    out, err = finish(launch("train.py", *tiny_flags(qwen, examples), "--save-every", 1, cwd=tmp_path))
+    assert not [line for line in err.splitlines() if line.split("|")[-1].strip() == "deepspeed"]
+    assert out == "" and "3 steps of 5 examples make 0.789 passes over 19 examples" in err
+    folder = tmp_path / "out" / "toy"
+    names = {path.name for path in folder.iterdir()}
+    assert names >= {"config.json", "tokenizer.json", "regformer.safetensors", "held_out.jsonl", "curves.png"}
+    assert "checkpoints" not in names and json.loads((folder / "run.json").read_text())["format"] == 1
+    assert [("val_ans" in record) for record in metrics_of(folder)] == [False, False, True]
+    assert {name for name in weights_of(folder) if "regformer" not in name} == weights_of(qwen).keys()
+    # As in Qwen's own files, which predate transformers' `model.language_model` and `model.visual`.
+    assert {"model/model.layers.0.mlp.up_proj.weight", "model/visual.merger.ln_q.weight"} <= weights_of(folder).keys()
+
+
+def test_a_new_run_overwrites_nothing(qwen, examples, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = [*tiny_flags(qwen, examples), "--steps", 1]
+    call(train, *flags)
+    call(train, *flags)
+    assert sorted(os.listdir("out")) == ["toy", "toy-2"]
+    Path("mine").mkdir()
+    Path("mine/relations.json").write_text("mine")
+    for folder in ("out/toy", "mine"):
+        before = {path: path.read_bytes() for path in Path(folder).iterdir()}
+        with pytest.raises(UserError, match="it is in use"):
+            call(train, *flags, "--out", folder)
+        assert {path: path.read_bytes() for path in Path(folder).iterdir()} == before
+
+
+def test_bad_data_is_found_before_the_model_is_touched_and_leaves_no_folder(tmp_path):
+    write_lines(tmp_path / "bad.jsonl", [{"id": 1}])
+    with pytest.raises(UserError, match="bad.jsonl, line 1"):
+        call(train, "--data", tmp_path / "bad.jsonl", "--model", tmp_path / "no-model", "--out", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+def test_going_on_from_an_earlier_run_keeps_its_weights_and_adds_relations(qwen, examples, tmp_path, lora):
+    call(train, *tiny_flags(qwen, examples), "--lora", lora, "--out", tmp_path / "first")
+    other = write_awkward_examples(tmp_path)
+    other.write_text(other.read_text().replace('"under"', '"beside"'))
+    still = ["--steps", 1, "--lr", 0, "--regformer-lr", 0, "--workers", 0, "--threads", 0, "--dtype", "float32"]
+    call(train, "--model", tmp_path / "first", "--data", other, *still, "--out", tmp_path / "second")
+    assert runs.Run.read(tmp_path / "second").relations == ["has attribute", "on", "under", "beside"]
+    first, second = weights_of(tmp_path / "first"), weights_of(tmp_path / "second")
+    assert len(second["regformer/f_rel.3.bias"]) == 4
+    torch.testing.assert_close({name: second[name][: len(w)] for name, w in first.items()}, first, rtol=0, atol=0)
+    shutil.rmtree(tmp_path / "first")
+    assert runs.load(str(tmp_path / "second"))[0].T == 4
+
+
+def train_until(monkeypatch, step, *flags):
+    """Train, and press Ctrl-C during this step."""
+    schedule = train.schedule
+
+    def interrupt(now, *rest):
+        if now == step:
+            signal.raise_signal(signal.SIGINT)
+        return schedule(now, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=f"saved at step {step}"):
+        patch.setattr(train, "schedule", interrupt)
+        call(train, *flags)
+
+
+def test_resuming_names_what_changed(qwen, tmp_path, monkeypatch):
+    examples, resume = write_awkward_examples(tmp_path), ["--resume", "--out", tmp_path / "run"]
+    train_until(monkeypatch, 1, *tiny_flags(qwen, examples), "--out", tmp_path / "run")
+    with pytest.raises(UserError, match="has not finished"):
+        runs.load(str(tmp_path / "run"))
+    with pytest.raises(UserError, match="--seed was 0 and is now 1; --lr was 0.001 and is now 0.5"):
+        call(train, *resume, "--lr", 0.5, "--seed", 1)
+    for path, what in ((examples, "examples"), (tmp_path / "0-0.png", "images")):
+        original = path.read_bytes()
+        path.write_bytes(original + b"\n")
+        with pytest.raises(UserError, match=f"the {what} of .*examples.jsonl have changed"):
+            call(train, *resume)
+        path.write_bytes(original)
+    call(train, *resume, "--data", examples.rename(tmp_path / "moved.jsonl"), "--token-budget", 100)
+    assert [record["step"] for record in metrics_of(tmp_path / "run")] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("save_every", "cause"), [(1, "could not save step 2"), (0, "could not write the model")])
+def test_a_full_disk_leaves_the_last_checkpoint_good(qwen, examples, tmp_path, monkeypatch, save_every, cause):
+    flags, folder = tiny_flags(qwen, examples), tmp_path / "run"
+    call(train, *flags, "--out", tmp_path / "whole")
+    train_until(monkeypatch, 1, *flags, "--out", folder)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, limits[1]))  # a write past this fails as on a full disk
+    try:
+        with pytest.raises(UserError, match=cause):
+            call(train, "--resume", "--out", folder, "--save-every", save_every)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert os.listdir(folder / "checkpoints") == ["step-1"]
+    call(train, "--resume", "--out", folder)
+    torch.testing.assert_close(weights_of(folder), weights_of(tmp_path / "whole"), rtol=0, atol=0)
+
+
+def test_a_loss_that_is_not_finite_names_its_example_and_is_not_saved(poisoned, tmp_path):
+    flags = [*tiny_flags(*poisoned), "--steps", 30, "--batch-size", 2, "--held-out", 0, "--save-every", 1]
+    with pytest.raises(UserError, match=r"not saved: .*examples.jsonl, line 8 \(id 'e7'\)$"):
+        call(train, *flags, "--out", tmp_path / "run")
+    assert os.listdir(tmp_path / "run/checkpoints") == [f"step-{len(metrics_of(tmp_path / 'run'))}"]
+
+
+def test_a_gradient_that_is_not_finite_changes_no_weight():
+    model, engine = torch.nn.Linear(1, 1, bias=False), Engine(make_config({}))
+    model.weight.data.zero_()
+    engine.prepare(model, train.make_optimizer, [{"params": [model.weight]}], None)
+    engine.backward(model.weight.sqrt().sum())
+    assert (engine.step(), model.weight.item()) == (float("inf"), 0)
+
+
+def test_a_run_from_a_later_format_is_refused(tmp_path):
+    (tmp_path / "run.json").write_text('{"format": 2}')
+    with pytest.raises(UserError, match="format 2"):
+        runs.load(str(tmp_path))
+
+
+@pytest.mark.parametrize("ranks", [0, 2])
+def test_kill_9_at_random_moments_changes_nothing(qwen, examples, tmp_path, ranks):
+    kills, rng, folder = 20 if "SLOW" in os.environ else 2, random.Random(ranks), tmp_path / "killed"
+    flags = [*tiny_flags(qwen, examples), "--steps", 6 * kills + 10, "--batch-size", 3, "--save-every", 2]
+    finish(launch("train.py", *flags, "--out", tmp_path / "whole", ranks=ranks))
+    metrics, partial, moments = folder / "metrics.jsonl", folder / "checkpoints" / "partial", Counter()
+
+    def wait(process, condition):
+        while not condition():
+            assert process.poll() is None, process.communicate()[1]
+            time.sleep(0.001)
+
+    def steps_done():
+        return metrics.read_text().count("\n") if metrics.exists() else 0
+
+    for kill in range(kills):
+        done = steps_done()
+        process = launch("train.py", *flags, "--out", folder, *["--resume"] * bool(kill), ranks=ranks)
+        wait(process, lambda done=done: steps_done() > done + 1)
+        family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+        if kill % 2:
+            time.sleep(rng.uniform(0, 0.15))
+        else:
+            wait(process, lambda: not partial.exists())
+            wait(process, partial.exists)
+            time.sleep(rng.uniform(0, 0.01))
+        for member in reversed(family):
+            member.kill()
+        finish(process, fails=True)
+        moments["during a save" if partial.exists() else "between saves"] += 1
+    print(dict(moments))
+    finish(launch("train.py", "--resume", "--out", folder, ranks=ranks))
+    torch.testing.assert_close(weights_of(folder), weights_of(tmp_path / "whole"), rtol=0, atol=0)
+    assert metrics_of(folder) == metrics_of(tmp_path / "whole")

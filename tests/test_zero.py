@@ -1,0 +1,149 @@
+"""The real `deepspeed` command on CPU ranks, held against one plain process."""
+
+import json
+import os
+import signal
+import time
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText
+
+import train
+from conftest import ROOT, call, finish, launch, metrics_of, tiny_flags, weights_of, write_awkward_examples
+
+
+def assert_same_update(ours, theirs, start, tolerance=1e-3):
+    """For the backbone and for ReGFormer, the runs differ by at most this share of what training changed."""
+    ours, theirs, start = weights_of(ours), weights_of(theirs), weights_of(start)
+    assert ours.keys() == theirs.keys()
+    for file in {name.split("/")[0] for name in ours}:
+        names = [name for name in ours if name.startswith(f"{file}/")]
+        error, update = (torch.cat([(w[n] - theirs[n]).flatten() for n in names]).norm() for w in (ours, start))
+        print(f"{file}: {error / update:.1e} of the update")
+        assert error <= tolerance * update and update > 0
+
+
+def train_plainly(flags, folder):
+    """One process and one micro-batch a step. Returns the run, and one that holds the starting weights."""
+    call(train, *flags, "--token-budget", 10_000, "--out", folder / "plain")
+    call(train, *flags, "--steps", 1, "--lr", 0, "--regformer-lr", 0, "--out", folder / "start")
+    return folder / "plain", folder / "start"
+
+
+# A budget of 1 runs each example alone, so a rank meets micro-batches with no image or no target, and with 5 examples
+# a step one rank has none left. 19 examples are trained on, so step 4 runs over into the next pass.
+@pytest.mark.parametrize(
+    ("backbone", "ranks", "settings", "config"),
+    [
+        ("qwen", 1, "--batch-size 4", "ds_zero3.json"),
+        ("qwen", 2, "--batch-size 4", "ds_zero3.json"),
+        ("qwen", 2, "--token-budget 1 --workers 1 --eval-every 2", "ds_zero3.json"),
+        ("qwen", 2, "--token-budget 1 --mode sft", "ds_zero3.json"),
+        ("qwen", 2, "--token-budget 200 --mode text", "ds_zero3.json"),
+        ("qwen", 2, "--token-budget 1 --lora 4", "ds_zero3.json"),
+        ("smol", 2, "--token-budget 1 --cache-images", "ds_zero3.json"),
+        ("smol", 2, "--token-budget 1 --lora 4 --mode sft", "ds_zero3.json"),
+        ("qwen", 2, "--token-budget 1", "ds_zero3_low_memory.json"),
+        ("qwen", 2, "--token-budget 1 --lora 4", "ds_zero3_low_memory.json"),
+        pytest.param(
+            *("qwen", 4, "--token-budget 1", "ds_zero3.json"),
+            marks=pytest.mark.skipif("SLOW" not in os.environ, reason="four ranks run only with SLOW=1"),
+        ),
+    ],
+)
+def test_sharded_training_equals_one_process(request, examples, tmp_path, backbone, ranks, settings, config):
+    base = request.getfixturevalue(backbone)
+    flags = [*tiny_flags(base, examples), "--steps", 5, *settings.split()]
+    finish(launch("train.py", *flags, "--out", tmp_path / "zero", ranks=ranks, config=config))
+    plain, start = train_plainly(flags, tmp_path)
+    assert_same_update(tmp_path / "zero", plain, start)
+    for ours, theirs in zip(metrics_of(tmp_path / "zero"), metrics_of(plain), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3)  # Adam hides a gradient of the wrong scale; its norm does not
+    if "--lora" not in settings:
+        assert {name for name in weights_of(tmp_path / "zero") if "regformer" not in name} == weights_of(base).keys()
+        _, report = AutoModelForImageTextToText.from_pretrained(tmp_path / "zero", output_loading_info=True)
+        assert not any(report.values())
+
+
+def test_the_model_loads_in_shards_and_rotary_frequencies_stay_float32(qwen, examples, tmp_path):
+    flags = [*tiny_flags(qwen, examples), "--dtype", "bfloat16", "--out", tmp_path / "run"]
+    finish(launch("tests/inspect_shards.py", *flags, ranks=2))
+
+
+@pytest.mark.parametrize("ranks", [0, 2])
+def test_bfloat16_keeps_updates_that_are_too_small_for_it(qwen, examples, tmp_path, ranks):
+    flags = [*tiny_flags(qwen, examples), "--steps", 40, "--lr", 1e-5, "--warmup", 1, "--batch-size", 2]
+    finish(launch("train.py", *flags, "--dtype", "bfloat16", "--out", tmp_path / "half", ranks=ranks))
+    call(train, *flags, "--out", tmp_path / "full")
+    name = "model/model.layers.0.mlp.up_proj.weight"
+    start, half, full = (weights_of(run)[name].bfloat16() for run in (qwen, tmp_path / "half", tmp_path / "full"))
+    coarse = start.abs() > 2**-6  # bfloat16's spacing here is over 1e-4, so no one step could move these weights
+    moved, should_move = ((w != start)[coarse].float().mean() for w in (half, full))
+    assert moved > 0.02 and moved > 0.3 * should_move
+
+
+def wait_for_step(process, folder, step):
+    metrics = folder / "metrics.jsonl"
+    while not (metrics.exists() and metrics.read_text().count("\n") >= step):
+        assert process.poll() is None, process.communicate()[1]
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize(("ranks", "dtype"), [(0, "bfloat16"), (2, "bfloat16")])
+def test_signals_save_and_resuming_is_bit_identical(qwen, examples, tmp_path, ranks, dtype):
+    flags = [*tiny_flags(qwen, examples), "--steps", 60, "--dtype", dtype, "--workers", 1, "--save-every", 0]
+    flags += ["--batch-size", 2]
+    finish(launch("train.py", *flags, "--out", tmp_path / "whole", ranks=ranks))
+    folder, step = tmp_path / "broken", 0
+    # Ctrl-C and a scheduler signal every process; `kill` signals only the command.
+    for send, number in ((os.killpg, signal.SIGINT), (os.killpg, signal.SIGTERM), (os.kill, signal.SIGTERM)):
+        process = launch("train.py", *flags, "--out", folder, *["--resume"] * bool(step), ranks=ranks)
+        wait_for_step(process, folder, step + 2)
+        send(process.pid, number)
+        _, err = finish(process, fails=True)
+        step = metrics_of(folder)[-1]["step"]
+        assert f"stopped and saved at step {step}" in err
+        assert [path.name for path in (folder / "checkpoints").iterdir()] == [f"step-{step}"]
+    finish(launch("train.py", "--resume", "--out", folder, ranks=ranks))
+    torch.testing.assert_close(weights_of(folder), weights_of(tmp_path / "whole"), rtol=0, atol=0)
+    assert metrics_of(folder) == metrics_of(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(("before", "after", "settings"), [(2, 1, ""), (1, 2, "--lora 4")])
+def test_resuming_on_another_number_of_ranks(qwen, examples, tmp_path, before, after, settings):
+    flags, folder = [*tiny_flags(qwen, examples), "--steps", 12, *settings.split()], tmp_path / "zero"
+    process = launch("train.py", *flags, "--out", folder, ranks=before)
+    wait_for_step(process, folder, 2)
+    os.killpg(process.pid, signal.SIGTERM)
+    finish(process, fails=True)
+    assert "converting" in finish(launch("train.py", "--resume", "--out", folder, ranks=after))[1]
+    assert_same_update(folder, *train_plainly(flags, tmp_path))
+
+
+def test_an_error_on_one_rank_ends_all_with_its_cause(qwen, tmp_path):
+    examples = write_awkward_examples(tmp_path)
+    flags = [*tiny_flags(qwen, examples), "--steps", 10_000, "--held-out", 0, "--workers", 1]
+    process = launch("train.py", *flags, "--out", tmp_path / "run", ranks=2)
+    wait_for_step(process, tmp_path / "run", 1)
+    (tmp_path / "0-0.png").unlink()
+    assert "0-0.png: the image changed or went missing" in finish(process, fails=True)[1]
+
+
+def test_a_loss_that_is_not_finite_on_one_rank_stops_all(poisoned, tmp_path):
+    flags = [*tiny_flags(*poisoned), "--steps", 10, "--held-out", 0, "--token-budget", 1, "--save-every", 1]
+    _, err = finish(launch("train.py", *flags, "--out", tmp_path / "run", ranks=2), fails=True)
+    assert err.count("the loss is not finite") == err.count("line 8 (id 'e7')") == 2
+    steps = len(metrics_of(tmp_path / "run"))
+    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == [f"step-{steps}"] * bool(steps)
+
+
+@pytest.mark.parametrize("key", ["train_batch_size", "gradient_clipping", "bf16", "optimizer", "scheduler"])
+def test_the_json_cannot_set_what_a_flag_sets(tmp_path, key):
+    from config import Config
+    from errors import UserError
+    from zero import read_settings
+
+    (tmp_path / "ds.json").write_text(json.dumps(json.loads((ROOT / "ds_zero3.json").read_text()) | {key: 1}))
+    with pytest.raises(UserError, match=f'remove "{key}"; it is set by --'):
+        read_settings(tmp_path / "ds.json", Config())
