@@ -69,5 +69,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--checkpoint", help="a run's folder or a stock model (default: the latest run under out/ that is not a toy)"
     )
     parser.add_argument("--latent-steps", type=whole_number(0), help="T (default: as in training)")
-    parser.add_argument("--max-new-tokens", type=whole_number(1), default=512, help="the longest reply (default: 512)")
+    parser.add_argument(
+        "--max-new-tokens", type=whole_number(1), default=1024, help="the longest reply (default: 1024)"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")

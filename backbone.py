@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForImageTextToText
 from transformers.core_model_loading import revert_weight_conversion
 
+from errors import UserError
 from prompt import Picture, is_qwen, load_config
 
 KV = tuple[Tensor, Tensor]  # one pass's keys and values in one layer, each (B, heads, S, head width)
@@ -137,9 +139,13 @@ class Backbone:
     @classmethod
     def load(cls, name: str, dtype: torch.dtype, checkpointing: bool = False) -> "Backbone":
         # Decoder's boolean masks are sdpa's. Eager attention would add them to the scores, without an error.
-        stock = AutoModelForImageTextToText.from_pretrained(
-            name, config=load_config(name), dtype=dtype, attn_implementation="sdpa"
-        )
+        options = {"config": load_config(name), "attn_implementation": "sdpa", "output_loading_info": True}
+        try:
+            stock, report = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype, **options)
+        except SafetensorError as error:
+            raise UserError(f"{name}: its weights are damaged ({error})") from None
+        if report["missing_keys"]:  # transformers would go on with random ones
+            raise UserError(f"{name}: weights are missing, such as {min(report['missing_keys'])}")
         return cls(stock, checkpointing)
 
     def add_lora(self, rank: int) -> None:

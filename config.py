@@ -175,7 +175,7 @@ def check(config: Config) -> None:
         (config.min_visual_tokens <= config.max_visual_tokens, "--min-visual-tokens is past --max-visual-tokens"),
         (
             config.mode != "regular" or config.latent_steps,
-            "--mode regular needs latent steps; for none, use --mode sft",
+            "for --latent-steps 0, use --mode sft",
         ),
         (config.mode == "regular" or not config.latent_steps, f"--mode {config.mode} takes no --latent-steps"),
     ):

@@ -59,6 +59,15 @@ def qwen(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tied(qwen, tmp_path_factory):
+    """Like Qwen2.5-VL-3B: its LM head is its embedding table."""
+    folder = shutil.copytree(qwen, tmp_path_factory.mktemp("tied"), dirs_exist_ok=True)
+    config = transformers.AutoConfig.from_pretrained(qwen, tie_word_embeddings=True)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
 def smol(tmp_path_factory):
     folder = tmp_path_factory.mktemp("smol")
     torch.manual_seed(0)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 from PIL import Image
 
 from ask import Steps
@@ -33,18 +34,18 @@ def tint(image: Image.Image, strength: np.ndarray, color: tuple[int, int, int]) 
     """The image coloured by a grid of strengths from 0 to 1, with one flat patch for each visual token."""
     small = image.copy()
     small.thumbnail((640, 640))
-    mask = Image.fromarray((strength * 150).astype(np.uint8)).resize(small.size, Image.Resampling.NEAREST)
+    mask = Image.fromarray((strength * 110).astype(np.uint8)).resize(small.size, Image.Resampling.NEAREST)
     return Image.composite(Image.new("RGB", small.size, color), small, mask)
 
 
 def draw_probe(
     question: str, answer: str, images: Sequence[Image.Image], pictures: Sequence[Picture], steps: Steps, path: Path
 ) -> None:
-    """A row for each step: α^s in red, the relation, α^o in blue. Each map is scaled to its own peak."""
+    """A row for each step: α^s in red, the relation, α^o in blue. Each map is scaled to its framed peak."""
     T, count = len(steps.relations), len(images)
-    width, row = 6 * count + 2, 3 * min(1.0, max(image.height / image.width for image in images)) + 0.1
+    width, height = 6 * count + 2, 3 * min(1.0, max(image.height / image.width for image in images)) + 0.1
     lines = (textwrap.fill(text, 9 * width, max_lines=4) for text in (f"Q: {question}", f"A: {answer}"))
-    figure = Figure(figsize=(width, T * row + 1.2), layout="constrained")
+    figure = Figure(figsize=(width, T * height + 1.2), layout="constrained")
     figure.suptitle("\n".join(lines), parse_math=False)
     grid = figure.subplots(T, 2 * count + 1, squeeze=False, width_ratios=[3] * count + [2] + [3] * count)
     ends = np.cumsum([picture.rows * picture.columns for picture in pictures])
@@ -56,7 +57,13 @@ def draw_probe(
         ):
             parts = np.split(alpha / alpha.max(), ends[:-1])
             for axes, image, picture, part in zip(side, images, pictures, parts, strict=True):
-                axes.imshow(tint(image, part.reshape(picture.rows, picture.columns), color))
+                tinted = tint(image, part.reshape(picture.rows, picture.columns), color)
+                aspect = image.height / image.width * picture.columns / picture.rows  # the axes count tokens
+                axes.imshow(tinted, extent=(0, picture.columns, picture.rows, 0), aspect=aspect)
+                if part.max() == 1:
+                    row, column = divmod(int(part.argmax()), picture.columns)
+                    corner, frame = (column, row), np.divide(color, 255)
+                    axes.add_patch(Rectangle(corner, 1, 1, fill=False, color=frame, linewidth=2.5, clip_on=False))
                 axes.set_title(role if t == 0 else "")
         for axes in panels:
             axes.set_axis_off()

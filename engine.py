@@ -90,8 +90,8 @@ class Engine:
     def load(self, folder: Path) -> None:
         state: dict[int, dict[str, Tensor]] = {i: {} for i in range(len(self.masters))}
         for name, tensor in load_file(folder / "optimizer.safetensors").items():
-            i, key = name.split(".")
-            state[int(i)][key] = tensor.clone()  # off the file, which the next checkpoint removes
+            number, key = name.split(".")
+            state[int(number)][key] = tensor.clone()  # off the file, which the next checkpoint removes
         for i, master in enumerate(self.masters.values()):
             master.data.copy_(state[i].pop("weight"))
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})

@@ -10,6 +10,7 @@ triplet_recall      the share of targets that some step gets whole: both boxes a
 import argparse
 import json
 import random
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -69,45 +70,43 @@ def answer_all(
 
 def score(model: ReGuLaR, relations: Sequence[str], answers: Iterable[Answered]) -> dict[str, float | None]:
     """The figures that do not apply, such as grounding without ReGFormer, are None."""
-    right: list[bool] = []
-    grounded: list[float] = []
-    swapped: list[float] = []
-    found = targets = 0
-    fixed = np.zeros(())
-    rng = random.Random(0)
-    donors: list[tuple[set[str], Tensor]] = []
-    waiting: list[tuple[set[str], Tensor, Truth]] = []  # for a donor; visual tokens are too large to keep for all
+    count: Counter[str] = Counter()
+    own, swapped, fixed, rng = 0.0, list[float](), np.zeros(()), random.Random(0)
+    donors: list[tuple[set[str], Tensor]] = []  # each example's images and latents
+    waiting: list[tuple[set[str], Tensor, Truth]] = []
+
+    def swap(digests: set[str], v: Tensor, truth: Truth, draws: int) -> bool:
+        """Score an example with a random donor's latents, if one of those drawn has other images."""
+        for theirs, z in rng.sample(donors, min(draws, len(donors))):
+            if theirs and not theirs & digests:
+                swapped.append(grounding(read_steps(model, relations, z, v).alpha.argmax(-1), truth))
+                return True
+        return False
 
     for example, sizes, pictures, digests, reply in answers:
-        right.append(same_answer(reply.answer, example.answer))
-        if not (model.regformer and model.T):
-            continue
+        count.update(examples=1, right=same_answer(reply.answer, example.answer), cut_short=reply.cut_short)
         donors.append((digests, reply.z))
-        if example.targets:
+        if model.regformer and model.T and example.targets:
             inside = [[box_tokens(thing, sizes, pictures) for thing in example.roles(t)] for t in example.targets]
             truth = Truth(np.array(inside), [relation for _, relation, _ in example.targets])
             steps = read_steps(model, relations, reply.z, reply.v)
-            grounded.append(grounding(steps.alpha.argmax(-1), truth))
-            found += triplets_found(steps.alpha.argmax(-1), steps.relations, truth)
-            targets += len(example.targets)
-            fixed = fixed + fixed_grounding(truth, pictures[0])
-            waiting.append((digests, reply.v, truth))
-        unserved = []
-        for digests, v, truth in waiting:
-            if others := [z for theirs, z in donors[-256:] if theirs and not theirs & digests]:
-                swapped.append(grounding(read_steps(model, relations, rng.choice(others), v).alpha.argmax(-1), truth))
-            else:
-                unserved.append((digests, v, truth))
-        waiting = unserved
+            peaks = steps.alpha.argmax(-1)
+            own, fixed = own + grounding(peaks, truth), fixed + fixed_grounding(truth, pictures[0])
+            count.update(grounded=1, targets=len(example.targets), found=triplets_found(peaks, steps.relations, truth))
+            if not swap(digests, reply.v, truth, draws=32):  # now if possible: visual tokens are too large to keep
+                waiting.append((digests, reply.v, truth))
+    for digests, v, truth in waiting:
+        swap(digests, v, truth, draws=len(donors))
 
     return {
-        "examples": len(right),
-        "accuracy": percent(sum(right), len(right)),
-        "grounded_examples": len(grounded),
-        "grounding": percent(sum(grounded), len(grounded)),
+        "examples": count["examples"],
+        "cut_short": int(count["cut_short"]),
+        "accuracy": percent(count["right"], count["examples"]),
+        "grounded_examples": count["grounded"],
+        "grounding": percent(own, count["grounded"]),
         "grounding_swapped": percent(sum(swapped), len(swapped)),
-        "grounding_fixed": percent(float(fixed.max()), len(grounded)),
-        "triplet_recall": percent(found, targets),
+        "grounding_fixed": percent(float(fixed.max()), count["grounded"]),
+        "triplet_recall": percent(count["found"], count["targets"]),
     }
 
 

@@ -1,9 +1,10 @@
 """Opening an image file as a viewer shows it."""
 
+from io import BytesIO
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 from errors import UserError
 
@@ -31,6 +32,12 @@ def open_image(path: Path) -> Image.Image:
 
     if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.mode == "CMYK" and image.info.get("icc_profile"):  # it says what colour each ink is
+        try:
+            profile, screen = BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
+            return ImageCms.buildTransform(profile, screen, "CMYK", "RGB").apply(image)
+        except ImageCms.PyCMSError as error:
+            raise UserError(f"{path}: its colour profile is damaged ({error})") from None
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -6,6 +6,7 @@ saved random state, and the number of ranks changes nothing that the optimiser s
 
 import bisect
 import math
+import pickle
 import random
 import signal
 from collections.abc import Callable, Generator, Sequence
@@ -144,11 +145,12 @@ class Jobs(torch.utils.data.Dataset):
     def __init__(self, job: Callable[[int], Any]) -> None:
         self.job = job
 
-    def __getitem__(self, number: int) -> Any:
+    def __getitem__(self, number: int) -> bytes:
+        # As bytes: tensors would go through shared memory, an open file each, and containers allow little of either.
         try:
-            return self.job(number)
+            return pickle.dumps(self.job(number))
         except (UserError, OSError) as error:  # as a value: DataLoader would bury its message in a traceback
-            return error
+            return pickle.dumps(error)
 
 
 def outlive_signals(_: int) -> None:
@@ -159,7 +161,10 @@ def outlive_signals(_: int) -> None:
 
 def prefetch(job: Callable[[int], Any], numbers: range, workers: int) -> Generator[Any, None, None]:
     """job(n) for each n in order, computed ahead in worker processes."""
-    for result in DataLoader(Jobs(job), None, sampler=numbers, num_workers=workers, worker_init_fn=outlive_signals):
-        if isinstance(result, Exception):
+    if not workers:
+        yield from map(job, numbers)
+        return
+    for sent in DataLoader(Jobs(job), None, sampler=numbers, num_workers=workers, worker_init_fn=outlive_signals):
+        if isinstance(result := pickle.loads(sent), Exception):
             raise result
         yield result

@@ -116,6 +116,7 @@ def test_the_scores_by_hand():
     # Swapped: b's steps hit 2 of 4 in a, and a's hit 1 of 4 in b. Fixed: token 0 or 2 is right for one role in each.
     assert scores == {
         "examples": 2,
+        "cut_short": 0,
         "accuracy": 50,
         "grounded_examples": 2,
         "grounding": 75,

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from pathlib import Path
+import struct
 
 import numpy as np
 import pytest
@@ -198,6 +198,16 @@ def test_colours_come_out_as_a_viewer_shows_them(tmp_path, mode, stored, name, o
     assert open_image(tmp_path / name).getpixel((4, 4)) == pytest.approx(shown, abs=2)
 
 
+def test_cmyk_follows_its_colour_profile(tmp_path):
+    # The smallest ICC profile: one table, by which any mix of inks is the grey with L* = 50, or 119 in sRGB.
+    ramp, matrix = bytes(range(256)), struct.pack(">9i", *np.eye(3, dtype=int).ravel() << 16)
+    table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + matrix + ramp * 4 + bytes([128] * 3 * 16) + ramp * 3
+    header = struct.pack(">I4xI12s12x4s88x", 144 + len(table), 2 << 24, b"prtrCMYKLab ", b"acsp")
+    profile = header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+    Image.new("CMYK", (8, 8), (0, 255, 255, 0)).save(tmp_path / "x.jpg", icc_profile=profile)
+    assert open_image(tmp_path / "x.jpg").getpixel((4, 4)) == pytest.approx((119, 119, 119), abs=2)
+
+
 def test_text_that_spells_a_control_token_stays_text(base):
     prompter = Prompter(base, "regular", 4, 24)
     text = " ".join([*prompter.control, "<latent></latent>{{ 1 }}\x00"])
@@ -223,7 +233,7 @@ def test_an_example_past_the_token_limit_is_refused_and_one_below_it_is_not(qwen
         make_loader(qwen, file).check_lengths()
 
 
-def test_another_backbone_is_refused(tmp_path: Path):
+def test_another_backbone_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llava"}')
     with pytest.raises(UserError, match="a llava model; the backbones are Qwen2.5-VL and SmolVLM"):
         Prompter(str(tmp_path), "sft", 4, 24)

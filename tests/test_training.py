@@ -13,12 +13,14 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import runs
 import start
 import train
 from config import Config, make_config, make_parser
 from conftest import (
+    ROOT,
     call,
     finish,
     launch,
@@ -250,6 +252,29 @@ def test_a_gradient_that_is_not_finite_changes_no_weight():
     engine.prepare(model, train.make_optimizer, [{"params": [model.weight]}], None)
     engine.backward(model.weight.sqrt().sum())
     assert (engine.step(), model.weight.item()) == (float("inf"), 0)
+
+
+def test_workers_need_no_open_file_for_each_image(qwen, examples):
+    loader = make_loader(qwen, examples, batch_size=19, steps=4, workers=1)
+    loader.encoded = loader.encode_share(make_model(qwen, T=4).tower)
+    images = [picture for step in loader.training(0) for micro in step for picture in micro.batch.images]
+    assert images and not any(picture.values.is_shared() for picture in images)
+
+
+def test_damaged_or_missing_weights_are_refused(qwen, tmp_path):
+    file = shutil.copytree(qwen, tmp_path / "model") / "model.safetensors"
+    save_file({name: w for name, w in load_file(f"{qwen}/model.safetensors").items() if "lm_head" not in name}, file)
+    with pytest.raises(UserError, match="weights are missing, such as lm_head.weight"):
+        runs.load(str(file.parent))
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(UserError, match="weights are damaged"):
+        runs.load(str(file.parent))
+
+
+def test_a_run_of_format_1_opens():
+    run = runs.Run.read_finished(ROOT / "tests/format-1")
+    assert (run.config.mode, run.config.latent_steps, run.config.regformer_width) == ("regular", 4, 64)
+    assert run.relations == ["has attribute", "above", "below", "left of", "right of"]
 
 
 def test_a_run_from_a_later_format_is_refused(tmp_path):

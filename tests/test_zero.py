@@ -10,7 +10,10 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 import train
+from config import Config
 from conftest import ROOT, call, finish, launch, metrics_of, tiny_flags, weights_of, write_awkward_examples
+from errors import UserError
+from zero import read_settings
 
 
 def assert_same_update(ours, theirs, start, tolerance=1e-3):
@@ -39,7 +42,7 @@ def train_plainly(flags, folder):
         ("qwen", 1, "--batch-size 4", "ds_zero3.json"),
         ("qwen", 2, "--batch-size 4", "ds_zero3.json"),
         ("qwen", 2, "--token-budget 1 --workers 1 --eval-every 2", "ds_zero3.json"),
-        ("qwen", 2, "--token-budget 1 --mode sft", "ds_zero3.json"),
+        ("tied", 2, "--token-budget 1 --mode sft", "ds_zero3.json"),
         ("qwen", 2, "--token-budget 200 --mode text", "ds_zero3.json"),
         ("qwen", 2, "--token-budget 1 --lora 4", "ds_zero3.json"),
         ("smol", 2, "--token-budget 1 --cache-images", "ds_zero3.json"),
@@ -90,9 +93,9 @@ def wait_for_step(process, folder, step):
         time.sleep(0.01)
 
 
-@pytest.mark.parametrize(("ranks", "dtype"), [(0, "bfloat16"), (2, "bfloat16")])
-def test_signals_save_and_resuming_is_bit_identical(qwen, examples, tmp_path, ranks, dtype):
-    flags = [*tiny_flags(qwen, examples), "--steps", 60, "--dtype", dtype, "--workers", 1, "--save-every", 0]
+@pytest.mark.parametrize("ranks", [0, 2])
+def test_signals_save_and_resuming_is_bit_identical(qwen, examples, tmp_path, ranks):
+    flags = [*tiny_flags(qwen, examples), "--steps", 60, "--dtype", "bfloat16", "--workers", 1, "--save-every", 0]
     flags += ["--batch-size", 2]
     finish(launch("train.py", *flags, "--out", tmp_path / "whole", ranks=ranks))
     folder, step = tmp_path / "broken", 0
@@ -140,10 +143,6 @@ def test_a_loss_that_is_not_finite_on_one_rank_stops_all(poisoned, tmp_path):
 
 @pytest.mark.parametrize("key", ["train_batch_size", "gradient_clipping", "bf16", "optimizer", "scheduler"])
 def test_the_json_cannot_set_what_a_flag_sets(tmp_path, key):
-    from config import Config
-    from errors import UserError
-    from zero import read_settings
-
     (tmp_path / "ds.json").write_text(json.dumps(json.loads((ROOT / "ds_zero3.json").read_text()) | {key: 1}))
     with pytest.raises(UserError, match=f'remove "{key}"; it is set by --'):
         read_settings(tmp_path / "ds.json", Config())

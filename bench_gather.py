@@ -1,0 +1,67 @@
+"""ZeRO-3's all-gather volume in one micro-batch: ours beside plain fine-tuning's. It needs two ranks or more.
+
+    deepspeed bench_gather.py --config ds_zero3.json
+
+The model is the 7B with 1/1024 of its parameters. DeepSpeed's limits, which count parameters, shrink with it: at their
+real sizes it would keep either tiny model gathered whole, and show nothing.
+"""
+
+import argparse
+import json
+from typing import Any
+
+import torch
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from config import Config
+from errors import run_command
+from workload import Ours, Plain, random_batch, random_model, random_regformer
+from zero import ZeroEngine
+
+LIMITS = ("max_reuse_distance", "max_live_parameters", "prefetch_bucket_size", "param_persistence_threshold")
+
+
+class Gathered(TorchDispatchMode):
+    """Counts the numbers that all-gathers deliver to this rank."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "allgather" in str(operator):
+            self.count += sum(output.numel() for output in torch.utils._pytree.tree_leaves(args[0]))
+        return operator(*args, **kwargs or {})
+
+
+def volume(way: str, path: str) -> float:
+    """In sizes of the language model."""
+    engine = ZeroEngine(Config(dtype="float32"), path)
+    zero = engine.settings["zero_optimization"]
+    real = DeepSpeedZeroConfig(**zero)
+    zero |= {f"stage3_{limit}": getattr(real, limit) // 1024 for limit in LIMITS}
+
+    stock = random_model("tiny", torch.float32)
+    size = sum(p.numel() for p in Plain(stock).parameters())
+    model = Plain(stock) if way == "sft" else Ours(stock, random_regformer("tiny", torch.float32))
+    with engine.device:
+        batch, targets = random_batch("tiny", 1, 64)
+    engine.prepare(model, torch.optim.AdamW, [{"params": [p for p in model.parameters() if p.requires_grad]}], None)
+    for _ in range(3):  # DeepSpeed first has to learn the order of the modules
+        with Gathered() as gathered:
+            engine.backward(engine.model(batch, targets))
+        engine.step()
+    return round(gathered.count / size, 3)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--config", required=True, help="DeepSpeed's JSON")
+    parser.add_argument("--local_rank", help="added by the deepspeed command")
+    args = parser.parse_args()
+    sft, step = volume("sft", args.config), volume("step", args.config)
+    if torch.distributed.get_rank() == 0:
+        print(json.dumps({"sft": sft, "step": step, "gather_vs_sft": round(step / sft, 3)}))
+
+
+if __name__ == "__main__":
+    run_command(main)

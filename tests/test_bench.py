@@ -1,0 +1,45 @@
+"""That the benchmarks measure what they say. No time is asserted."""
+
+import json
+
+import pytest
+import torch
+
+import bench
+from conftest import call, finish, launch
+from workload import Oracle, Ours, random_batch, random_model, random_regformer
+
+
+def test_the_timed_step_and_the_timed_oracle_do_the_same_work():
+    torch.manual_seed(0)
+    stock, regformer = random_model("tiny", torch.float32), random_regformer("tiny", torch.float32)
+    inputs, results = random_batch("tiny", 2, 60), []
+    for way in (Ours(stock, regformer), Oracle(stock, regformer)):
+        loss = way(*inputs)
+        results.append((loss, torch.autograd.grad(loss, stock.get_decoder().layers[0].mlp.up_proj.weight)))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+def test_peak_memory_by_hand():
+    def job():
+        device = "cuda" if bench.GPU else "cpu"
+        kept = torch.zeros(2**20, device=device)
+        torch.zeros(2**21, device=device)
+        torch.zeros(2**20, device=device)
+        return kept
+
+    assert bench.extra_bytes(job) == pytest.approx(4 * 3 * 2**20, rel=1e-3)
+
+
+def test_bench_reports_every_ratio(capsys):
+    call(bench, *["--shape", "tiny", "--batch-size", "1", "--tokens", "60", "--repeats", "1", "--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert report["ratios"].keys() >= {"step_vs_sft", "oracle_vs_step", "memory_vs_sft", "answer_vs_generate"}
+    assert report["results"]["sft"]["peak_mb"] >= 16 * 7.4  # 7.4M weights, their gradients and two moments
+
+
+def test_zero_3_gathers_no_more_than_for_plain_fine_tuning():
+    out, _ = finish(launch("bench_gather.py", ranks=2))
+    report = json.loads(next(line for line in out.splitlines() if line.startswith("{")))
+    print(report)
+    assert 1 <= report["step"] <= report["sft"]
