@@ -17,6 +17,7 @@ from prompt import Picture, Prompter, Tokens
 
 
 class Reply(NamedTuple):
+    text: str  # all that was said
     answer: str
     rationale: str | None  # in text mode
     cut_short: bool  # it reached the limit on new tokens
@@ -36,11 +37,12 @@ def ask(
     rows: Sequence[Tokens],
     pictures: Sequence[Sequence[Picture]],
     max_new_tokens: int,
+    z: Tensor | None = None,
 ) -> list[Reply]:
     batch = make_batch(rows, pictures, prompter).to(model.embed.weight.device)
-    tokens, z, v = model.generate(batch, max_new_tokens)
+    tokens, z, v = model.generate(batch, max_new_tokens, z)
     return [
-        Reply(*prompter.decode(said), len(said) == max_new_tokens, z[b], v[b, batch.is_visual[b]])
+        Reply(prompter.text(said), *prompter.decode(said), len(said) == max_new_tokens, z[b], v[b, batch.is_visual[b]])
         for b, said in enumerate(tokens)
     ]
 
@@ -68,7 +70,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint", help="a run's folder or a stock model (default: the latest run under out/ that is not a toy)"
     )
-    parser.add_argument("--latent-steps", type=whole_number(0), help="T (default: as in training)")
     parser.add_argument(
         "--max-new-tokens", type=whole_number(1), default=1024, help="the longest reply (default: 1024)"
     )

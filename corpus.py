@@ -21,8 +21,8 @@ from tqdm import tqdm
 
 from errors import UserError
 from example import Example, parse_example
-from files import replacing
-from images import open_image
+from files import cache_folder, digest, replacing, stamp
+from images import ImageFile, inspect_image
 
 CHECK_VERSION = 1  # raise it when the check or the index changes, so that kept results are not used
 MAX_LINE_BYTES = 4_000_000
@@ -36,33 +36,11 @@ class Entry(NamedTuple):
     text_bytes: int  # of the question, the rationale and the answer
 
 
-class ImageFile(NamedTuple):
-    name: str
-    width: int
-    height: int
-    digest: str
-    stamp: str
-
-
 @dataclass
 class Index:
     entries: list[Entry] = field(default_factory=list)
     images: list[ImageFile] = field(default_factory=list)
     relations: list[str] = field(default_factory=list)  # those that occur in targets
-
-
-def stamp(path: str | Path) -> str:
-    """Changes when the file does, and costs no reading."""
-    try:
-        status = os.stat(path)
-    except FileNotFoundError:
-        return "missing"
-    return f"{status.st_size}:{status.st_mtime_ns}"
-
-
-def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
 class Corpus:
@@ -73,9 +51,7 @@ class Corpus:
         self.folder = self.path.absolute().parent
         self.stamp, text_digest = stamp(path), digest(self.path)
 
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "regular"
-        kept = cache / f"{hashlib.sha256(os.fsencode(self.path.absolute())).hexdigest()[:32]}.json"
-        cache.mkdir(parents=True, exist_ok=True)
+        kept = cache_folder() / f"{hashlib.sha256(os.fsencode(self.path.absolute())).hexdigest()[:32]}.json"
         with FileLock(kept.with_suffix(".lock")):  # one rank checks; the others wait, and read its result
             index = self.recall(kept, [CHECK_VERSION, text_digest])
             if index is None:
@@ -177,9 +153,8 @@ def check(path: Path) -> Index:
     relations: set[str] = set()
 
     def inspect(name: str) -> ImageFile | str:
-        file = path.parent / name
         try:
-            return ImageFile(name, *open_image(file).size, digest(file), stamp(file))
+            return inspect_image(path.parent / name, name)
         except UserError as error:
             return str(error)
 
@@ -207,12 +182,23 @@ def check(path: Path) -> Index:
                 index.entries.append(Entry(line, offset, images, len(text.encode())))
                 relations.update(relation for _, relation, _ in example.targets)
 
-    if problems:
-        raise UserError("\n".join(f"{path}, line {n}: {problems[n]}" for n in sorted(problems)[:MAX_REPORTED]))
+    report(path, problems)
     if not index.entries:
         raise UserError(f"{path}: the file holds no example")
     index.relations = sorted(relations)
     return index
+
+
+def report(path: Path, problems: dict[int, str]) -> None:
+    if problems:
+        raise UserError("\n".join(f"{path}, line {n}: {problems[n]}" for n in sorted(problems)[:MAX_REPORTED]))
+
+
+def read_examples(path: Path) -> Iterator[tuple[int, Example]]:
+    """Each example with its line's number. No image is opened."""
+    problems: dict[int, str] = {}
+    yield from ((line, example) for line, _, example in read_lines(path, problems))
+    report(path, problems)
 
 
 def read_lines(path: Path, problems: dict[int, str]) -> Iterator[tuple[int, int, Example]]:

@@ -20,6 +20,7 @@ from losses import NO_TARGET
 from prompt import Picture, Prompter, Tokens
 
 Size = tuple[int, int]  # an image's width and height
+Grid = tuple[int, int]  # the rows and columns of its visual tokens
 
 
 @dataclass
@@ -81,16 +82,16 @@ def sample_targets(targets: Sequence[Triplet], T: int, rng: random.Random) -> li
     return sampled
 
 
-def box_tokens(thing: Object, sizes: Sequence[Size], pictures: Sequence[Picture]) -> np.ndarray:
+def box_tokens(thing: Object, sizes: Sequence[Size], grids: Sequence[Grid]) -> np.ndarray:
     """Which of an example's visual tokens have a patch that overlaps the object's box. (n,), boolean."""
-    grids = [np.zeros((picture.rows, picture.columns), dtype=bool) for picture in pictures]
-    (rows, columns), (width, height) = grids[thing.image].shape, sizes[thing.image]
+    inside = [np.zeros(grid, dtype=bool) for grid in grids]
+    (rows, columns), (width, height) = grids[thing.image], sizes[thing.image]
     x1, y1, x2, y2 = thing.box
     # Both backbones stretch the whole image over their grid, without cropping or padding.
     top, bottom = math.floor(y1 * rows / height), math.ceil(y2 * rows / height)
     left, right = math.floor(x1 * columns / width), math.ceil(x2 * columns / width)
-    grids[thing.image][top:bottom, left:right] = True
-    return np.concatenate([grid.ravel() for grid in grids])
+    inside[thing.image][top:bottom, left:right] = True
+    return np.concatenate([grid.ravel() for grid in inside])
 
 
 def make_targets(
@@ -109,6 +110,6 @@ def make_targets(
         for t, target in enumerate(sample_targets(example.targets, T, rngs[b])):
             y[b, t] = labels[target[1]]
             for role, thing in enumerate(example.roles(target)):
-                inside = box_tokens(thing, sizes[b], pictures[b])
+                inside = box_tokens(thing, sizes[b], [picture.grid for picture in pictures[b]])
                 beta[role, b, t, : len(inside)] = inside / inside.sum()
     return Targets(torch.from_numpy(beta[0]), torch.from_numpy(beta[1]), torch.from_numpy(y))

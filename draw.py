@@ -4,17 +4,32 @@ import json
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Rectangle
-from PIL import Image
+from PIL import Image, ImageOps
 
 from ask import Steps
-from prompt import Picture
+from errors import UserError
 
 RED, BLUE = (255, 0, 0), (0, 70, 255)
 TITLES = {"ans": "answer loss (Eq. 10)", "rel": "relation loss (Eq. 9)", "attn": "attention loss (Eq. 7)"}
+
+
+class Probe(NamedTuple):
+    question: str
+    answer: str
+    images: Sequence[Image.Image]
+    grids: Sequence[tuple[int, int]]  # each image's rows and columns of visual tokens
+    steps: Steps | None  # without them, only the images are drawn
+
+    @property
+    def size(self) -> tuple[int, float]:
+        """Width and height, in inches."""
+        row = 3 * min(1.0, max(image.height / image.width for image in self.images)) + 0.1
+        return 6 * len(self.images) + 2, row * (len(self.steps.relations) if self.steps else 1.5) + 1.2
 
 
 def draw_curves(metrics: Path, path: Path) -> None:
@@ -38,34 +53,46 @@ def tint(image: Image.Image, strength: np.ndarray, color: tuple[int, int, int]) 
     return Image.composite(Image.new("RGB", small.size, color), small, mask)
 
 
-def draw_probe(
-    question: str, answer: str, images: Sequence[Image.Image], pictures: Sequence[Picture], steps: Steps, path: Path
-) -> None:
+def draw_probe(figure: SubFigure, probe: Probe) -> None:
     """A row for each step: α^s in red, the relation, α^o in blue. Each map is scaled to its framed peak."""
-    T, count = len(steps.relations), len(images)
-    width, height = 6 * count + 2, 3 * min(1.0, max(image.height / image.width for image in images)) + 0.1
-    lines = (textwrap.fill(text, 9 * width, max_lines=4) for text in (f"Q: {question}", f"A: {answer}"))
-    figure = Figure(figsize=(width, T * height + 1.2), layout="constrained")
-    figure.suptitle("\n".join(lines), parse_math=False)
-    grid = figure.subplots(T, 2 * count + 1, squeeze=False, width_ratios=[3] * count + [2] + [3] * count)
-    ends = np.cumsum([picture.rows * picture.columns for picture in pictures])
-    for t, panels in enumerate(grid):
+    count, steps = len(probe.images), probe.steps
+    texts = (f"Q: {' '.join(probe.question.split())}", f"A: {probe.answer}")
+    figure.suptitle("\n".join(textwrap.fill(t, 9 * probe.size[0], max_lines=4) for t in texts), parse_math=False)
+    if steps is None:
+        for axes, image in zip(figure.subplots(1, count, squeeze=False)[0], probe.images, strict=True):
+            axes.imshow(ImageOps.contain(image, (640, 640)))
+            axes.set_axis_off()
+        return
+    widths = [3] * count + [2] + [3] * count
+    ends = np.cumsum([rows * columns for rows, columns in probe.grids])
+    for t, panels in enumerate(figure.subplots(len(steps.relations), len(widths), squeeze=False, width_ratios=widths)):
         label = f"step {t + 1}\n\n{textwrap.fill(steps.relations[t], 16)}\n{steps.confidence[t]:.0%}"
         panels[count].text(0.5, 0.5, label, ha="center", va="center", fontsize=13, parse_math=False)
         for alpha, side, color, role in zip(
             steps.alpha[:, t], (panels[:count], panels[-count:]), (RED, BLUE), ("subject", "object"), strict=True
         ):
             parts = np.split(alpha / alpha.max(), ends[:-1])
-            for axes, image, picture, part in zip(side, images, pictures, parts, strict=True):
-                tinted = tint(image, part.reshape(picture.rows, picture.columns), color)
-                aspect = image.height / image.width * picture.columns / picture.rows  # the axes count tokens
-                axes.imshow(tinted, extent=(0, picture.columns, picture.rows, 0), aspect=aspect)
+            for axes, image, (rows, columns), part in zip(side, probe.images, probe.grids, parts, strict=True):
+                aspect = image.height / image.width * columns / rows  # the axes count tokens
+                axes.imshow(
+                    tint(image, part.reshape(rows, columns), color), extent=(0, columns, rows, 0), aspect=aspect
+                )
                 if part.max() == 1:
-                    row, column = divmod(int(part.argmax()), picture.columns)
+                    row, column = divmod(int(part.argmax()), columns)
                     corner, frame = (column, row), np.divide(color, 255)
                     axes.add_patch(Rectangle(corner, 1, 1, fill=False, color=frame, linewidth=2.5, clip_on=False))
                 axes.set_title(role if t == 0 else "")
         for axes in panels:
             axes.set_axis_off()
+
+
+def draw_sheet(rows: Sequence[Sequence[Probe]], path: Path) -> None:
+    if not (rows := [row for row in rows if row]):
+        raise UserError(f"{path}: no question has an image to draw")
+    (width, height), columns = np.max([probe.size for row in rows for probe in row], 0), max(map(len, rows))
+    figure = Figure(figsize=(width * columns, height * len(rows)), layout="constrained")
+    for places, row in zip(figure.subfigures(len(rows), columns, squeeze=False, wspace=0.05), rows, strict=True):
+        for place, probe in zip(places, row, strict=False):
+            draw_probe(place, probe)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=90)

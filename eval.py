@@ -1,133 +1,156 @@
-"""Score a run or a stock model on a file of examples, in percent.
+"""Score a run or a stock model, on examples or on the paper's benchmarks. Figures are in percent, with 95% intervals.
 
-accuracy            the answer matches, apart from case, articles and punctuation
-grounding           a step's subject (or object) attention peaks in that role's box of one of the example's targets
-grounding_swapped   the same, when ReGFormer is given the latents of an example with other images
-grounding_fixed     the same, for always pointing at the one best place
-triplet_recall      the share of targets that some step gets whole: both boxes and the relation
+python eval.py --checkpoint out/small                        its held-out examples
+python eval.py --checkpoint out/small --benchmark all        the paper's row
+python eval.py --checkpoint out/small --intervene all        are the latent steps used?
+python eval.py --benchmark mmvp --predictions replies.jsonl  saved replies, with no model
+python eval.py --compare a.jsonl b.jsonl                     is b better than a?
 """
 
 import argparse
 import json
 import random
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-from torch import Tensor
-from tqdm import tqdm
-
+import benchmarks
+import predictions
+import report
 import runs
-from ask import Reply, add_flags, ask, read_steps, whole_number
-from corpus import Corpus
-from data import box_tokens
+from answering import RANK, Answerer, Exam, join_ranks
+from ask import add_flags, read_steps, whole_number
+from benchmarks import BENCHMARKS, PAPER
+from draw import Probe, draw_sheet
 from errors import UserError, run_command
-from example import Example
 from images import open_image
-from metrics import Truth, fixed_grounding, grounding, percent, same_answer, triplets_found
-from model import ReGuLaR
-from prompt import Picture, Prompter, Tokens
+from interventions import INTERVENTIONS, Condition
+from metrics import Score, score, score_grounding
 
-TOKEN_BUDGET = 10_000  # a batch's, with padding
-
-
-class Answered(NamedTuple):
-    example: Example
-    sizes: list[tuple[int, int]]
-    pictures: list[Picture]
-    digests: set[str]  # of its images
-    reply: Reply
+SHEET_COLUMNS = 3
 
 
-def batches(corpus: Corpus, rows: Sequence[Tokens], size: int) -> Iterator[list[int]]:
-    """Examples on the same images come together, so that a batch encodes those images once."""
-    batch: list[int] = []
-    for i in sorted(range(len(corpus)), key=lambda i: corpus.entries[i].images):
-        if batch and (
-            len(batch) == size or max(len(rows[j].prompt) for j in [*batch, i]) * (len(batch) + 1) > TOKEN_BUDGET
-        ):
-            yield batch
-            batch = []
-        batch.append(i)
-    yield batch
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add_flags(parser)
+    add, ways = parser.add_argument, "; ".join(f"{name}: {what}" for name, what in INTERVENTIONS.items())
+    add("--benchmark", nargs="+", choices=[*PAPER, "tsv", "all"], help="one or several (default: a file of examples)")
+    add("--data", type=Path, help="the examples or TSV file; a benchmark's folder; for several, a folder of those")
+    add("--limit", type=whole_number(1), help="only the first N questions; the result is marked as partial")
+    add("--latent-steps", type=whole_number(0), nargs="+", help="one T or several (default: as in training)")
+    add("--intervene", nargs="+", choices=[*INTERVENTIONS, "all"], help=f"what to feed as the steps. {ways}")
+    add("--batch-size", type=whole_number(1), default=16, help="questions at a time, at most (default: 16)")
+    add("--out", type=Path, default=runs.RUNS / "predictions", help="the folder for replies (default: %(default)s)")
+    add("--sheet", type=Path, metavar="PNG", help="draw some right and some wrong answers, with their probes")
+    add("--predictions", type=Path, metavar="FILE", help="score these saved replies instead of a model")
+    add("--compare", type=Path, nargs=2, metavar=("A", "B"), help="the paired difference of two prediction files")
+    add("--local_rank", help="added by the deepspeed command")
+    return parser
 
 
-def answer_all(
-    model: ReGuLaR, prompter: Prompter, corpus: Corpus, size: int, max_new_tokens: int
-) -> Iterator[Answered]:
-    rows = [prompter.encode(corpus[i].question, corpus.sizes(i)) for i in range(len(corpus))]
-    for i, row in enumerate(rows):
-        prompter.check_length(row, model.T, corpus.where(i))
-    for batch in batches(corpus, rows, size):
-        files = [corpus.images_of(i) for i in batch]
-        opened = {file: prompter.picture(open_image(corpus.path_of(file))) for file in set().union(*files)}
-        pictures = [[opened[file] for file in row] for row in files]
-        for b, reply in enumerate(ask(model, prompter, [rows[i] for i in batch], pictures, max_new_tokens)):
-            yield Answered(corpus[batch[b]], corpus.sizes(batch[b]), pictures[b], {f.digest for f in files[b]}, reply)
+def places(args: argparse.Namespace) -> dict[str, Path | None]:
+    """Where each benchmark is read from; None means the hub."""
+    names = [*PAPER] if "all" in (args.benchmark or ()) else list(dict.fromkeys(args.benchmark or ["examples"]))
+    if len(names) > 1:
+        if "tsv" in names or args.predictions or args.compare or args.sheet:
+            raise UserError("tsv, --predictions, --compare and --sheet go with one benchmark at a time")
+        return {name: args.data / name if args.data else None for name in names}
+    if args.data or names[0] in PAPER:
+        return {names[0]: args.data}
+    held_out = Path(args.checkpoint or "") / "held_out.jsonl"
+    if names == ["tsv"] or not (args.checkpoint and held_out.is_file() and held_out.stat().st_size):
+        raise UserError("there are no held-out examples to score; give --data")
+    return {"examples": held_out}
 
 
-def score(model: ReGuLaR, relations: Sequence[str], answers: Iterable[Answered]) -> dict[str, float | None]:
-    """The figures that do not apply, such as grounding without ReGFormer, are None."""
-    count: Counter[str] = Counter()
-    own, swapped, fixed, rng = 0.0, list[float](), np.zeros(()), random.Random(0)
-    donors: list[tuple[set[str], Tensor]] = []  # each example's images and latents
-    waiting: list[tuple[set[str], Tensor, Truth]] = []
+def conditions_of(args: argparse.Namespace, answerer: Answerer) -> list[Condition]:
+    trained = answerer.run.config.latent_steps if answerer.run else 0
+    ways = [*INTERVENTIONS] if "all" in (args.intervene or ()) else args.intervene or ["none"]
+    conditions = list(dict.fromkeys(Condition(T, way) for T in args.latent_steps or [trained] for way in ways))
+    if not trained and conditions != [(0, "none")]:
+        raise UserError(f"{answerer.name} was not trained with latent steps; leave out --latent-steps and --intervene")
+    if any(not T and way != "none" for T, way in conditions):
+        raise UserError("with --latent-steps 0 there is nothing to --intervene on")
+    return conditions
 
-    def swap(digests: set[str], v: Tensor, truth: Truth, draws: int) -> bool:
-        """Score an example with a random donor's latents, if one of those drawn has other images."""
-        for theirs, z in rng.sample(donors, min(draws, len(donors))):
-            if theirs and not theirs & digests:
-                swapped.append(grounding(read_steps(model, relations, z, v).alpha.argmax(-1), truth))
-                return True
-        return False
 
-    for example, sizes, pictures, digests, reply in answers:
-        count.update(examples=1, right=same_answer(reply.answer, example.answer), cut_short=reply.cut_short)
-        donors.append((digests, reply.z))
-        if model.regformer and model.T and example.targets:
-            inside = [[box_tokens(thing, sizes, pictures) for thing in example.roles(t)] for t in example.targets]
-            truth = Truth(np.array(inside), [relation for _, relation, _ in example.targets])
-            steps = read_steps(model, relations, reply.z, reply.v)
-            peaks = steps.alpha.argmax(-1)
-            own, fixed = own + grounding(peaks, truth), fixed + fixed_grounding(truth, pictures[0])
-            count.update(grounded=1, targets=len(example.targets), found=triplets_found(peaks, steps.relations, truth))
-            if not swap(digests, reply.v, truth, draws=32):  # now if possible: visual tokens are too large to keep
-                waiting.append((digests, reply.v, truth))
-    for digests, v, truth in waiting:
-        swap(digests, v, truth, draws=len(donors))
+def score_model(args: argparse.Namespace) -> report.Results:
+    args.checkpoint = args.checkpoint or runs.latest()
+    runs.Run.read_finished(args.checkpoint)
+    read = {name: benchmarks.read(name, place, images=True) for name, place in places(args).items()}
+    if args.sheet:
+        shown = {path.resolve() for questions in read.values() for q in questions for path in q.images}
+        if args.sheet.suffix.lower() != ".png" or args.sheet.resolve() in shown:
+            raise UserError(f"--sheet {args.sheet}: must be a .png file, and not one of the images")
+    answerer = Answerer(args.checkpoint, args.batch_size, args.max_new_tokens)
+    conditions = conditions_of(args, answerer)
+    exams = {name: Exam(answerer, questions[: args.limit], conditions) for name, questions in read.items()}
 
-    return {
-        "examples": count["examples"],
-        "cut_short": int(count["cut_short"]),
-        "accuracy": percent(count["right"], count["examples"]),
-        "grounded_examples": count["grounded"],
-        "grounding": percent(own, count["grounded"]),
-        "grounding_swapped": percent(sum(swapped), len(swapped)),
-        "grounding_fixed": percent(float(fixed.max()), count["grounded"]),
-        "triplet_recall": percent(count["found"], count["targets"]),
-    }
+    results: dict[Condition | None, dict[str, Score]] = defaultdict(dict)
+    for name, exam in exams.items():
+        for condition, (path, records) in exam.sit(args.out, name).items():
+            result = results[condition][name] = score(BENCHMARKS[name], read[name], records)
+            result.notes["predictions"] = str(path)
+            if grounded := [i for i in range(len(exam.questions)) if exam.grounds(i, condition)]:
+                truths = [exam.truth(i) for i in grounded]
+                result.figures |= score_grounding(truths, [records[exam.questions[i].key] for i in grounded])
+        if args.sheet and RANK == 0:
+            make_sheet(exam, conditions[0], results[conditions[0]][name], args.sheet)
+    return results
+
+
+def make_sheet(exam: Exam, condition: Condition, result: Score, path: Path) -> None:
+    run, rows = exam.answerer.run, []
+    for right in (True, False):
+        alike = [i for i, q in enumerate(exam.questions) if q.images and result.records[q.key]["right"] == right]
+        probes = []
+        for i in random.Random(0).sample(alike, min(SHEET_COLUMNS, len(alike))):
+            question, steps = exam.questions[i], None
+            if run and exam.answerer.can_probe and condition.latent_steps and condition.intervene == "none":
+                (reply,) = exam.ask([i], condition.latent_steps, 0)
+                steps = read_steps(exam.answerer.model, run.relations, reply.z, reply.v)
+            said = result.records[question.key]["prediction"].strip()
+            verdict = f"{said}  ({'right' if right else f'WRONG, it is {question.answer}'})"
+            grids = [exam.answerer.prompter.grid(size) for size in exam.sizes(i)]
+            probes.append(Probe(question.text, verdict, [open_image(file) for file in question.images], grids, steps))
+        rows.append(probes)
+    draw_sheet(rows, path)
+
+
+def score_saved(args: argparse.Namespace, paths: list[Path]) -> list[tuple[str, Score]]:
+    ((name, place),) = places(args).items()
+    questions, scores = benchmarks.read(name, place, images=False), []
+    for path in paths:
+        records, ids = predictions.read_saved(path, questions)
+        records = {q.key: records[q.key] for q in questions[: args.limit] if q.key in records}
+        if not records:
+            raise UserError(f"{path}: holds no reply to the first {args.limit} questions")
+        scores.append((name, score(BENCHMARKS[name], questions, records)))
+        scores[-1][1].notes |= ids
+    return scores
+
+
+def compare(args: argparse.Namespace) -> str:
+    if args.benchmark or args.data:
+        a, b = (result.records for _, result in score_saved(args, args.compare))
+    else:
+        a, b = map(predictions.read_judged, args.compare)
+    difference, alone = predictions.compare(a, b), len(a.keys() ^ b.keys())
+    if args.json:
+        return json.dumps(report.flat({"difference": difference}) | {"unpaired": alone})
+    return f"B - A: {report.show(difference, '+')} points on {difference.n:,} questions; {alone:,} others are unpaired"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add_flags(parser)
-    parser.add_argument("--data", help="a JSON Lines file of examples (default: the run's held-out ones)")
-    parser.add_argument("--batch-size", type=whole_number(1), default=16, help="examples at a time (default: 16)")
-    args = parser.parse_args()
-
-    name = args.checkpoint or runs.latest()
-    if not args.data and not (runs.Run.read_finished(name) and (Path(name) / "held_out.jsonl").stat().st_size):
-        raise UserError(f"{name} has no held-out examples; give --data")
-    corpus = Corpus(args.data or Path(name) / "held_out.jsonl")
-    model, prompter, run = runs.load(name, args.latent_steps, probe=True)
-    answers = answer_all(model, prompter, corpus, args.batch_size, args.max_new_tokens)
-    scores = score(
-        model, run.relations if run else [], tqdm(answers, "answering", len(corpus), disable=None, leave=False)
-    )
-    lines = (f"{key:<18} {value}" for key, value in scores.items() if value is not None)
-    print(json.dumps(scores) if args.json else "\n".join(lines))
+    args = make_parser().parse_args()
+    if (args.predictions or args.compare) and (args.intervene or args.latent_steps or args.sheet):
+        raise UserError("--intervene, --latent-steps and --sheet need a model, not saved replies")
+    if args.compare:
+        print(compare(args))
+        return
+    join_ranks()
+    results = {None: dict(score_saved(args, [args.predictions]))} if args.predictions else score_model(args)
+    if RANK == 0:
+        print(json.dumps(report.as_json(results)) if args.json else report.as_text(results))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import difflib
 import json
 import math
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from errors import UserError
 from images import MAX_IMAGES
 
 HAS_ATTRIBUTE = "has attribute"
+BY_LETTER = "Answer with the option's letter from the given choices directly."
 FIELDS = ("id", "images", "question", "answer", "objects", "relations", "targets")
 OBJECT_FIELDS = ("id", "name", "box", "image", "attributes")
 FILLERS = {"a", "an", "the", "to", "of"}
@@ -42,6 +43,7 @@ class Example:
     answer: str
     objects: dict[str, Object]
     targets: list[Triplet]
+    kind: str = ""  # eval.py gives each kind's accuracy
 
     def roles(self, target: Triplet) -> tuple[Object, Object]:
         """A target's subject and object. In an attribute, one object plays both roles."""
@@ -54,6 +56,11 @@ class Example:
             f"{self.objects[s].name}-{r.replace(' ', '_')}-{o if r == HAS_ATTRIBUTE else self.objects[o].name}"
             for s, r, o in self.targets
         )
+
+
+def with_options(question: str, options: Mapping[str, str]) -> str:
+    """A multiple-choice question, in one form for training and for the benchmarks."""
+    return "\n".join([question, *(f"({letter}) {text}" for letter, text in options.items()), BY_LETTER])
 
 
 # Anchors and targets
@@ -138,7 +145,8 @@ def parse_example(line: bytes) -> Example:
         targets = list(
             dict.fromkeys(parse_triplet(entry, objects) for entry in list_of(record["targets"], '"targets"'))
         )
-    return Example(text_of(record["id"], '"id"'), images, question, answer, objects, targets)
+    kind = record["kind"] if isinstance(record.get("kind"), str) else ""
+    return Example(text_of(record["id"], '"id"'), images, question, answer, objects, targets, kind)
 
 
 def parse_object(entry: dict[str, Any], what: str, images: int) -> Object:

@@ -1,11 +1,32 @@
-"""Writing a file so that a crash or a full disk leaves the old one or the new one, never a part."""
+"""Files: telling when one has changed, and writing one so that a crash or a full disk never leaves a part."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
+
+
+def stamp(path: str | Path) -> str:
+    """Changes when the file does, and costs no reading."""
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return "missing"
+    return f"{status.st_size}:{status.st_mtime_ns}"
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def cache_folder() -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "regular"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def sync(path: Path) -> None:

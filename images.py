@@ -2,15 +2,29 @@
 
 from io import BytesIO
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
 from errors import UserError
+from files import digest, stamp
 
 MAX_PIXELS = 80_000_000
 MAX_ASPECT = 200  # Qwen's processor takes no thinner image
 MAX_IMAGES = 16  # an example's
+
+
+class ImageFile(NamedTuple):
+    name: str
+    width: int
+    height: int
+    digest: str
+    stamp: str
+
+
+def inspect_image(path: Path, name: str) -> ImageFile:
+    return ImageFile(name, *open_image(path).size, digest(path), stamp(path))
 
 
 def open_image(path: Path) -> Image.Image:

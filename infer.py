@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import runs
-from ask import add_flags, ask, read_steps
-from draw import draw_probe
+from ask import add_flags, ask, read_steps, whole_number
+from draw import Probe, draw_sheet
 from errors import UserError, run_command
 from example import text_of
 from images import MAX_IMAGES, open_image
@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("--image", type=Path, action="append", default=[], help="an image; may be given several times")
     parser.add_argument("--question", required=True, help="the question, with any instruction on the answer's form")
     parser.add_argument("--probe", type=Path, metavar="PNG", help="draw where each latent step looked (Figure 5)")
+    parser.add_argument("--latent-steps", type=whole_number(0), help="T (default: as in training)")
     add_flags(parser)
     args = parser.parse_args()
 
@@ -48,7 +49,7 @@ def main() -> None:
         result["rationale"] = reply.rationale
     if args.probe and run:
         steps = read_steps(model, run.relations, reply.z, reply.v)
-        draw_probe(question, reply.answer, images, pictures, steps, args.probe)
+        draw_sheet([[Probe(question, reply.answer, images, [p.grid for p in pictures], steps)]], args.probe)
         result["relations"] = steps.relations
     print(json.dumps(result) if args.json else reply.answer)
 

@@ -20,10 +20,10 @@ from tqdm import tqdm
 
 from backbone import Tower
 from config import Config
-from corpus import Corpus, ImageFile
+from corpus import Corpus
 from data import Batch, Targets, make_batch, make_targets, tokenize
 from errors import UserError
-from images import open_image
+from images import ImageFile, open_image
 from prompt import Picture, Prompter
 
 

@@ -1,59 +1,69 @@
-"""Scoring: whether an answer is right, and whether the latent steps looked at what the question is about.
+"""Judged replies to figures, each with its count and interval."""
 
-Shapes: T latent steps, n visual tokens, K targets of one example; an axis of 2 is subject, object.
-"""
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-import re
-import unicodedata
-from collections.abc import Sequence
-from typing import NamedTuple
-
-import numpy as np
-
-from prompt import Picture
-
-LATTICE = 128  # points a side at which `grounding_fixed` compares images whose grids differ
+from benchmarks import Benchmark, Question
+from grounding import Truth, fixed_grounding
+from intervals import Figure, share
+from predictions import Record
 
 
-def normalize(answer: str) -> list[str]:
-    """An answer's words without case, articles and punctuation. "A" alone is an option's letter, and 3.5 is not 35."""
-    text = re.sub("['\u2019]", "", unicodedata.normalize("NFKC", answer).casefold())
-    text = re.sub(r"(?<=\d),(?=\d{3}\b)", "", text)
-    words = re.findall(r"(?:(?<!\w)-)?\d*\.?\d+(?:\.\d+)?\w*|\w+", text)
-    return [word for word in words if word not in ("a", "an", "the")] or words or text.split()
+@dataclass
+class Score:
+    figures: dict[str, Figure]  # the paper's first, as `accuracy`
+    subsets: dict[str, Figure]
+    whole: int  # questions in a run that is not partial
+    records: Mapping[str, Record]
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def partial(self) -> bool:
+        return self.figures["accuracy"].n != self.whole
+
+    @property
+    def unreadable(self) -> int:
+        return sum(record["read"] is None for record in self.records.values())
+
+    @property
+    def cut_short(self) -> int:
+        return sum(record["cut_short"] for record in self.records.values())
 
 
-def same_answer(reply: str, answer: str) -> bool:
-    return normalize(reply) == normalize(answer)
+def score(benchmark: Benchmark, questions: Sequence[Question], records: Mapping[str, Record]) -> Score:
+    """Over those of the questions that have a record."""
+
+    def accuracy(some: Sequence[Question], weights: Sequence[float] | None = None) -> Figure:
+        return share([records[q.key]["right"] for q in some], [q.unit for q in some], weights)
+
+    answered = [q for q in questions if q.key in records]
+    figures = {"accuracy": accuracy(answered)}
+    if benchmark.task_mean:
+        sizes = Counter(q.subsets[0] for q in answered)
+        figures[benchmark.task_mean] = accuracy(answered, [1 / sizes[q.subsets[0]] for q in answered])
+
+    groups: dict[str, dict[str, list[Question]]] = defaultdict(lambda: defaultdict(list))
+    for question in questions:
+        for name, group in question.groups.items():
+            groups[name][group].append(question)
+    for name in sorted(groups):
+        if whole := [group for group in groups[name].values() if all(q.key in records for q in group)]:
+            right = [all(records[q.key]["right"] for q in group) for group in whole]
+            figures[name] = share(right, [group[0].unit for group in whole])
+
+    names = sorted({name for q in answered for name in q.subsets})
+    subsets = {name: accuracy([q for q in answered if name in q.subsets]) for name in names}
+    return Score(figures, subsets, benchmark.size or len(questions), records)
 
 
-class Truth(NamedTuple):
-    """One example's targets."""
-
-    inside: np.ndarray  # (K, 2, n) whether a token's patch overlaps the role's box
-    relations: list[str]  # (K,)
-
-
-def grounding(peaks: np.ndarray, truth: Truth) -> float:
-    """The share of steps and roles whose attention peaks (2, T) in that role's box of any target."""
-    return float(np.take_along_axis(truth.inside.any(0), peaks, axis=1).mean())
-
-
-def triplets_found(peaks: np.ndarray, relations: Sequence[str], truth: Truth) -> int:
-    """How many targets some one step gets whole: both boxes and the relation."""
-    steps = list(zip(*peaks, relations, strict=True))
-    return sum(
-        any(subject[s] and other[o] and said == relation for s, o, said in steps)
-        for (subject, other), relation in zip(truth.inside, truth.relations, strict=True)
-    )
-
-
-def fixed_grounding(truth: Truth, first: Picture) -> np.ndarray:
-    """What `grounding` would be if every peak lay at one point of the first image, for each point of the lattice."""
-    score = truth.inside.any(0).mean(0)[: first.rows * first.columns].reshape(first.rows, first.columns)
-    centres = (np.arange(LATTICE) + 0.5) / LATTICE
-    return score[np.ix_((centres * first.rows).astype(int), (centres * first.columns).astype(int))]
-
-
-def percent(total: float, count: int) -> float | None:
-    return round(100 * total / count, 2) if count else None
+def score_grounding(truths: Sequence[Truth], records: Sequence[Record]) -> dict[str, Figure]:
+    """Over the examples that have targets."""
+    units, targets = [r["unit"] for r in records], [len(truth.relations) for truth in truths]
+    figures = {"grounding": share([r["grounding"] for r in records], units)}
+    if swapped := [r for r in records if "grounding_swapped" in r]:
+        figures["grounding_swapped"] = share([r["grounding_swapped"] for r in swapped], [r["unit"] for r in swapped])
+    figures["grounding_fixed"] = share(fixed_grounding(truths), units)
+    found = [r["triplets_found"] / count for r, count in zip(records, targets, strict=True)]
+    return figures | {"triplet_recall": share(found, units, targets)._replace(n=sum(targets))}

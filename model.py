@@ -76,11 +76,17 @@ class ReGuLaR(nn.Module):
         return Output(logits, z, facts)
 
     @torch.no_grad()
-    def generate(self, batch: Batch, max_new_tokens: int) -> Generation:
-        """Greedy decoding. The batch's reply holds only the closing marker, and the model goes on from there."""
+    def generate(self, batch: Batch, max_new_tokens: int, z: Tensor | None = None) -> Generation:
+        """Greedy decoding. The batch's reply holds only the closing marker, and the model goes on from there.
+
+        Given z (B, any number, d), the model reads those in place of its own steps.
+        """
         prompt, reply, v = self.embeddings(batch, batch.reply)
         past = Past(batch.is_prompt, batch.positions)
-        z, states = self.loop(prompt, reply, past, self.T)
+        if z is None:
+            z, states = self.loop(prompt, reply, past, self.T)
+        else:
+            _, states = self.loop(prompt, torch.cat([z.to(reply), reply], dim=1), past, 0)
 
         answers: list[list[int]] = [[] for _ in prompt]
         unfinished, stop_tokens = set(range(len(answers))), {batch.end_of_turn, *self.backbone.stop_tokens}

@@ -36,6 +36,10 @@ class Picture:
     columns: int
     encoded: bool = False
 
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.rows, self.columns
+
 
 class Tokens(NamedTuple):
     prompt: list[int]
@@ -150,12 +154,16 @@ class Prompter:
         if length > self.max_tokens:
             raise UserError(f"{where}: {length:,} tokens with its images; the limit is {self.max_tokens:,}")
 
+    def text(self, tokens: list[int]) -> str:
+        """A generated reply as it stands. In text mode it starts at the marker that the prompt ended with."""
+        text = self.processor.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return MARKERS["text"][0] + text if self.mode == "text" else text
+
     def decode(self, tokens: list[int]) -> tuple[str, str | None]:
         """A generated reply's answer and, in text mode, the rationale before it."""
-        text = self.processor.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         if self.mode != "text":
-            return text.strip(), None
-        rationale, _, answer = text.partition(END_OF_RATIONALE)
+            return self.text(tokens).strip(), None
+        rationale, _, answer = self.text(tokens).removeprefix(MARKERS["text"][0]).partition(END_OF_RATIONALE)
         return answer.strip(), rationale.strip()
 
     def save(self, folder: Path) -> None:

@@ -15,6 +15,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
+from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ from backbone import Backbone
 from config import TOY, Config
 from engine import Engine
 from errors import UserError
-from files import sync, write_json
+from files import digest, sync, write_json
 from model import ReGuLaR
 from prompt import Prompter
 from regformer import ReGFormer
@@ -112,15 +113,34 @@ def default_dtype() -> str:
     return "bfloat16" if torch.cuda.is_available() else "float32"
 
 
+def load_prompter(name: str) -> Prompter:
+    run = Run.read_finished(name)
+    config = run.config if run else Config(mode="sft")
+    return Prompter(backbone_of(name), config.mode, config.min_visual_tokens, config.max_visual_tokens)
+
+
+def backbone_of(name: str) -> str:
+    run = Run.read_finished(name)
+    return run.base_model if run and run.config.lora else name
+
+
+def fingerprint(name: str) -> str:
+    """A digest of the bytes of all that a checkpoint's replies depend on: weights, tokenizer, template and settings."""
+    base = backbone_of(name)
+    # Not every JSON file: one that the user adds, such as saved scores, must not make a killed evaluation start over.
+    parts = ["*.safetensors", "pytorch_model*.bin", "*config.json", "tokenizer*", "chat_template*", "run.json"]
+    folder = base if Path(base).is_dir() else snapshot_download(base, allow_patterns=parts, ignore_patterns="*/*")
+    paths = {path for place in (folder, name) for part in parts for path in Path(place).glob(part)}
+    return "".join(sorted(map(digest, paths)))
+
+
 def load(name: str, latent_steps: int | None = None, probe: bool = False) -> tuple[ReGuLaR, Prompter, Run | None]:
     """A finished run, or a stock model, ready to answer. With `probe`, its ReGFormer too if it has one."""
     run, dtype = Run.read_finished(name), getattr(torch, default_dtype())
     config = run.config if run else Config(mode="sft", latent_steps=0)
     if latent_steps and config.mode != "regular":
         raise UserError(f"{name} was not trained with latent steps; leave out --latent-steps")
-    base = run.base_model if run and config.lora else name
-    prompter = Prompter(base, config.mode, config.min_visual_tokens, config.max_visual_tokens)
-    backbone = Backbone.load(base, dtype)
+    prompter, backbone = load_prompter(name), Backbone.load(backbone_of(name), dtype)
     if run and config.lora:
         backbone.load_lora(run.folder)
     regformer = run.regformer(backbone.width, len(run.relations)) if run and probe else None
