@@ -4,13 +4,14 @@ Shapes: T latent steps, n visual tokens, d the model's width.
 """
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from config import whole_number
 from data import make_batch
 from model import ReGuLaR
 from prompt import Picture, Prompter, Tokens
@@ -54,15 +55,6 @@ def read_steps(model: ReGuLaR, relations: Sequence[str], z: Tensor, v: Tensor) -
     p, labels = log_p[0].exp().max(-1)
     alpha = torch.cat([log_alpha_s, log_alpha_o]).exp().cpu().numpy()
     return Steps(alpha, [relations[label] for label in labels.tolist()], p.tolist())
-
-
-def whole_number(least: int) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be {least} or more")
-        return int(text)
-
-    return number
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForImageTextToText
 from transformers.core_model_loading import revert_weight_conversion
 
+from data import Batch
 from errors import UserError
 from prompt import Picture, is_qwen, load_config
 
@@ -24,9 +25,10 @@ KV = tuple[Tensor, Tensor]  # one pass's keys and values in one layer, each (B, 
 class Past:
     """What the decoder has read so far. Prompts are padded on the right, and the padding stays as a masked hole."""
 
-    def __init__(self, is_prompt: Tensor, positions: Tensor) -> None:
-        self.is_real = is_prompt  # (B, K)
-        self.positions = positions  # (3, B, K): time, row and column, all equal for text; 0 on padding
+    def __init__(self, batch: Batch, deepstack: Sequence[Tensor]) -> None:
+        self.is_image, self.deepstack = batch.is_image, deepstack  # for reading the prompt
+        self.is_real = batch.is_prompt  # (B, K)
+        self.positions = batch.positions  # (3, B, K): time, row and column, all equal for text; 0 on padding
         self.chunks: dict[int, tuple[KV, ...]] = {}  # for each layer, what each pass added
 
 
@@ -87,6 +89,8 @@ class Decoder(nn.Module):
                 h, past.chunks[i] = checkpoint(call_layer, *arguments, use_reentrant=False)
             else:
                 h, past.chunks[i] = call_layer(*arguments)
+            if mask is None and i < len(past.deepstack):  # the prompt's pass
+                h = h.index_put((past.is_image,), h[past.is_image] + past.deepstack[i])
         return h
 
 
@@ -97,17 +101,23 @@ class Tower(nn.Module):
     in step whatever their examples hold.
     """
 
-    def __init__(self, encoder: nn.Module, projector: nn.Module | None) -> None:
+    def __init__(self, encoder: nn.Module, projector: nn.Module | None, width: int) -> None:
         super().__init__()
+        self.width = width
         self.encoder, self.projector = encoder, projector  # Qwen's encoder has its projector inside
         self.requires_grad_(False)
 
-    def forward(self, pictures: Sequence[Picture]) -> Tensor:
-        """The pictures' visual tokens end to end, (tokens, d). One that occurs twice is encoded once."""
+    def forward(self, pictures: Sequence[Picture]) -> tuple[Tensor, Sequence[Tensor]]:
+        """The pictures' visual tokens end to end, (tokens, d). One that occurs twice is encoded once.
+
+        With them comes Qwen3-VL's deepstack: more features of that shape, added after each of the first layers.
+        """
         raw = list(dict.fromkeys(picture for picture in pictures if not picture.encoded))
         tokens = dict(zip(raw, self.encode(raw), strict=True))
         like = next(self.parameters())
-        return torch.cat([like.new_zeros(0), *(tokens.get(picture, picture.values).to(like) for picture in pictures)])
+        each = [tokens.get(picture, picture.values).to(like) for picture in pictures]
+        visual, *deepstack = torch.cat(each or [like.new_zeros(0, self.width)]).split(self.width, dim=1)
+        return visual, deepstack
 
     @torch.no_grad()
     def encode(self, pictures: Sequence[Picture]) -> Sequence[Tensor]:
@@ -117,7 +127,8 @@ class Tower(nn.Module):
         if not pictures:
             return []
         patches = torch.tensor([(1, 2 * p.rows, 2 * p.columns) for p in pictures], device=like.device)  # 2 x 2 a token
-        tokens = self.encoder(torch.cat([p.values for p in pictures]).to(like), grid_thw=patches).pooler_output
+        output = self.encoder(torch.cat([p.values for p in pictures]).to(like), grid_thw=patches)
+        tokens = torch.cat([output.pooler_output, *output.get("deepstack_features", ())], dim=1)
         return tokens.split([p.rows * p.columns for p in pictures])
 
 
@@ -129,10 +140,10 @@ class Backbone:
         self.adapter: Any = None  # with LoRA, peft's wrapper around `stock`
         inner, qwen = stock.model, is_qwen(stock.config)
         text_model = inner.language_model if qwen else inner.text_model
-        self.tower = Tower(inner.visual, None) if qwen else Tower(inner.vision_model, inner.connector)
+        self.width: int = text_model.config.hidden_size
+        self.tower = Tower(*((inner.visual, None) if qwen else (inner.vision_model, inner.connector)), self.width)
         self.embed, self.lm_head = text_model.embed_tokens, stock.lm_head
         self.decoder = Decoder(text_model, three_axes=qwen, checkpointing=checkpointing)
-        self.width: int = text_model.config.hidden_size
         stop = stock.generation_config.eos_token_id
         self.stop_tokens = set(stop) if isinstance(stop, list) else {stop}
 

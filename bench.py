@@ -19,8 +19,9 @@ import transformers
 from torch import nn
 from tqdm import tqdm
 
-from ask import whole_number
-from data import Batch, Targets
+from assign import Targets
+from config import whole_number
+from data import Batch
 from errors import run_command
 from runs import default_dtype
 from workload import QUESTION, SHAPES, Oracle, Ours, Plain, T, random_batch, random_model, random_regformer

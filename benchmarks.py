@@ -3,7 +3,6 @@
 A reader takes a folder in the official layout. With `images` false it touches no image, which is enough for scoring.
 """
 
-import ast
 import base64
 import hashlib
 import re
@@ -22,7 +21,7 @@ import corpus
 from errors import UserError
 from example import BY_LETTER, Example, with_options
 from files import cache_folder
-from records import Row, json_dict, json_lines, json_rows, parquet, table
+from records import Row, items, json_dict, json_lines, json_rows, parquet, table
 
 
 @dataclass
@@ -187,15 +186,6 @@ def vlmevalkit(path: Path, images: bool) -> list[Question]:
 
 def is_filled(row: Row, column: str) -> bool:
     return row.get(column) is not None and bool(str(row[column]).strip())
-
-
-def items(row: Row, column: str) -> list[str]:
-    """A cell in brackets is a list."""
-    cell = row.text(column)
-    try:
-        return [str(item) for item in ast.literal_eval(cell)] if cell[0] + cell[-1] == "[]" else [cell]
-    except (SyntaxError, ValueError):
-        raise UserError(f'{row.where}: "{column}" is in brackets, but is not a list of quoted texts') from None
 
 
 def examples(path: Path, images: bool) -> Iterator[Question]:

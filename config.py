@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -19,7 +20,7 @@ def setting(default: Any, help: str, least: float = 0, choices: tuple[str, ...] 
 class Config:
     preset: str = setting("paper", "the defaults to start from", choices=("paper", "small", "toy"))
     model: str = setting(
-        "Qwen/Qwen2.5-VL-7B-Instruct", "a Qwen2.5-VL or SmolVLM by name or folder, an earlier run, or toy"
+        "Qwen/Qwen2.5-VL-7B-Instruct", "a Qwen2.5-VL, Qwen3-VL or SmolVLM by name or folder, an earlier run, or toy"
     )
     data: str = setting("data/train.jsonl", "a JSON Lines file of examples, or toy")
     held_out: int = setting(500, "examples kept for validation, by whole images; never more than a fifth")
@@ -30,6 +31,9 @@ class Config:
         "regular", "the method, or a baseline: answers alone, or targets as text", choices=("regular", "sft", "text")
     )
     latent_steps: int = setting(4, "T; always 0 in the baselines")
+    assign: str = setting(
+        "sample", "which target a step is taught; the paper samples", choices=("sample", "ordered", "matched")
+    )
     regformer_width: int = setting(1024, "d_r; a multiple of 8", least=8)
     lambda_ans: float = setting(1.0, "weight of the answer loss")
     lambda_rel: float = setting(1.0, "weight of the relation loss")
@@ -107,7 +111,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 # A run that starts from an earlier one keeps these, unless a flag says otherwise.
-INHERITED = ("mode", "latent_steps", "regformer_width", "min_visual_tokens", "max_visual_tokens", "lora")
+INHERITED = ("mode", "latent_steps", "assign", "regformer_width", "min_visual_tokens", "max_visual_tokens", "lora")
 # These change nothing that the optimiser sees, apart from rounding, so they may differ when a run is resumed.
 FREE = ("token_budget", "checkpointing", "cache_images", "workers", "threads", "eval_every", "save_every")
 
@@ -129,6 +133,15 @@ def make_parser() -> argparse.ArgumentParser:
         help = f"{f.metadata['help']} (default: {f.default}{others})"
         parser.add_argument(flag(f.name), default=argparse.SUPPRESS, help=help, **kind)
     return parser
+
+
+def whole_number(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be {least} or more")
+        return int(text)
+
+    return number
 
 
 def flag(name: str) -> str:

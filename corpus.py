@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import islice
@@ -24,7 +24,7 @@ from example import Example, parse_example
 from files import cache_folder, digest, replacing, stamp
 from images import ImageFile, inspect_image
 
-CHECK_VERSION = 1  # raise it when the check or the index changes, so that kept results are not used
+CHECK_VERSION = 2  # raise it when the check or the index changes, so that kept results are not used
 MAX_LINE_BYTES = 4_000_000
 MAX_REPORTED = 10  # bad lines
 
@@ -34,6 +34,7 @@ class Entry(NamedTuple):
     offset: int
     images: list[int]  # into Index.images
     text_bytes: int  # of the question, the rationale and the answer
+    photos: Sequence[str]
 
 
 @dataclass
@@ -43,11 +44,29 @@ class Index:
     relations: list[str] = field(default_factory=list)  # those that occur in targets
 
 
+class Links:
+    """Union-find: which names belong together. A group is known by the first of its names in sorted order."""
+
+    def __init__(self) -> None:
+        self.parent: dict[str, str] = {}
+
+    def root(self, name: str) -> str:
+        while (above := self.parent.get(name, name)) != name:
+            self.parent[name] = name = self.parent.get(above, above)
+        return name
+
+    def join(self, names: Iterable[str]) -> None:
+        roots = sorted(map(self.root, names))
+        self.parent.update(dict.fromkeys(roots[1:], roots[0]) if roots else {})
+
+
 class Corpus:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         if not self.path.is_file():
-            raise UserError(f"{path}: no such file of examples; `python prepare.py --help` shows how to make one")
+            raise UserError(
+                f"{path}: no such file of examples; `python prepare.py --help` shows how to convert and mix the sources"
+            )
         self.folder = self.path.absolute().parent
         self.stamp, text_digest = stamp(path), digest(self.path)
 
@@ -107,27 +126,17 @@ class Corpus:
     def split(self, held_out: int) -> tuple[list[int], list[int]]:
         """Examples to train on, and up to `held_out` others (a fifth at most) that share no image with them.
 
-        Images are told apart by their bytes and taken in the order of their digests, so a copy under another name
-        cannot leak, and the split depends on no seed.
+        Images are told apart by their bytes and by `photos`, and taken in the order of their digests, so a copy under
+        another name cannot leak, and the split depends on no seed.
         """
-        parent: dict[str, str] = {}  # union-find: images that occur together stay together
-
-        def root(key: str) -> str:
-            while (above := parent.get(key, key)) != key:
-                parent[key] = key = parent.get(above, above)
-            return key
-
-        keys = [
-            [image.digest for image in self.images_of(i)] or [hashlib.sha256(b"%d" % i).hexdigest()]
-            for i in range(len(self))
-        ]
-        for first, *others in keys:
-            for other in others:
-                low, high = sorted((root(first), root(other)))
-                parent[high] = low
+        links, firsts = Links(), []
+        for i, entry in enumerate(self.entries):
+            keys = [image.digest for image in self.images_of(i)] or [hashlib.sha256(b"%d" % i).hexdigest()]
+            links.join([*keys, *(f"photo {photo}" for photo in entry.photos)])
+            firsts.append(keys[0])
         groups = defaultdict(list)
-        for i, (first, *_) in enumerate(keys):
-            groups[root(first)].append(i)
+        for i, first in enumerate(firsts):
+            groups[links.root(first)].append(i)
 
         held: set[int] = set()
         for key in sorted(groups):
@@ -179,7 +188,7 @@ def check(path: Path) -> Index:
                     if min(thing.box) < 0 or thing.box[2] > width or thing.box[3] > height:
                         problems[line] = f"object {id!r}: box {list(thing.box)} leaves {name}, {width} x {height}"
                 text = example.question + example.rationale() + example.answer
-                index.entries.append(Entry(line, offset, images, len(text.encode())))
+                index.entries.append(Entry(line, offset, images, len(text.encode()), example.photos))
                 relations.update(relation for _, relation, _ in example.targets)
 
     report(path, problems)

@@ -1,20 +1,20 @@
 """Examples to batches: each latent step's target, and boxes as distributions over visual tokens (§3.3, §3.4).
 
-The example format and the choice of targets are in example.py, whole files in corpus.py.
+The example format and its targets are in example.py, whole files in corpus.py, which step gets which in assign.py.
 
 Shapes: B examples, L prompt positions, A reply positions, T latent steps, n visual tokens.
 """
 
 import math
-import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from assign import Targets
 from example import Example, Object, Triplet
 from losses import NO_TARGET
 from prompt import Picture, Prompter, Tokens
@@ -40,12 +40,6 @@ class Batch:
     def to(self, device: torch.device) -> "Batch":
         tensors: dict[str, Any] = {k: value.to(device) for k, value in vars(self).items() if isinstance(value, Tensor)}
         return replace(self, **tensors)
-
-
-class Targets(NamedTuple):
-    beta_s: Tensor  # (B, T, n)
-    beta_o: Tensor  # (B, T, n)
-    y: Tensor  # (B, T)
 
 
 def tokenize(example: Example, sizes: Sequence[Size], prompter: Prompter) -> Tokens:
@@ -74,14 +68,6 @@ def pad(rows: Sequence[Sequence[int] | np.ndarray]) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(padded), torch.from_numpy(is_real)
 
 
-def sample_targets(targets: Sequence[Triplet], T: int, rng: random.Random) -> list[Triplet]:
-    """One target a step: without replacement, starting over when they run out."""
-    sampled: list[Triplet] = []
-    while targets and len(sampled) < T:
-        sampled += rng.sample(targets, min(len(targets), T - len(sampled)))
-    return sampled
-
-
 def box_tokens(thing: Object, sizes: Sequence[Size], grids: Sequence[Grid]) -> np.ndarray:
     """Which of an example's visual tokens have a patch that overlaps the object's box. (n,), boolean."""
     inside = [np.zeros(grid, dtype=bool) for grid in grids]
@@ -98,16 +84,16 @@ def make_targets(
     examples: Sequence[Example],
     sizes: Sequence[Sequence[Size]],
     pictures: Sequence[Sequence[Picture]],
-    rngs: Sequence[random.Random],
+    chosen: Sequence[Sequence[Triplet]],
     labels: Mapping[str, int],
     T: int,
 ) -> Targets:
     """β is uniform over the tokens that a box overlaps, and y is the relation's label."""
     n = max(1, *(sum(picture.rows * picture.columns for picture in row) for row in pictures))
-    beta = np.zeros((2, len(examples), T, n), dtype=np.float32)
-    y = np.full((len(examples), T), NO_TARGET)
+    y = np.full((len(examples), max(T, *map(len, chosen))), NO_TARGET)
+    beta = np.zeros((2, *y.shape, n), dtype=np.float32)
     for b, example in enumerate(examples):
-        for t, target in enumerate(sample_targets(example.targets, T, rngs[b])):
+        for t, target in enumerate(chosen[b]):
             y[b, t] = labels[target[1]]
             for role, thing in enumerate(example.roles(target)):
                 inside = box_tokens(thing, sizes[b], [picture.grid for picture in pictures[b]])

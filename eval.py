@@ -18,13 +18,14 @@ import predictions
 import report
 import runs
 from answering import RANK, Answerer, Exam, join_ranks
-from ask import add_flags, read_steps, whole_number
+from ask import add_flags, read_steps
 from benchmarks import BENCHMARKS, PAPER
+from config import whole_number
 from draw import Probe, draw_sheet
 from errors import UserError, run_command
 from images import open_image
 from interventions import INTERVENTIONS, Condition
-from metrics import Score, score, score_grounding
+from metrics import Score, add_grounding, score
 
 SHEET_COLUMNS = 3
 
@@ -91,8 +92,7 @@ def score_model(args: argparse.Namespace) -> report.Results:
             result = results[condition][name] = score(BENCHMARKS[name], read[name], records)
             result.notes["predictions"] = str(path)
             if grounded := [i for i in range(len(exam.questions)) if exam.grounds(i, condition)]:
-                truths = [exam.truth(i) for i in grounded]
-                result.figures |= score_grounding(truths, [records[exam.questions[i].key] for i in grounded])
+                add_grounding(result, [exam.questions[i] for i in grounded], [exam.truth(i) for i in grounded])
         if args.sheet and RANK == 0:
             make_sheet(exam, conditions[0], results[conditions[0]][name], args.sheet)
     return results

@@ -44,6 +44,8 @@ class Example:
     objects: dict[str, Object]
     targets: list[Triplet]
     kind: str = ""  # eval.py gives each kind's accuracy
+    source: str = ""  # the data set that it came from
+    photos: tuple[str, ...] = ()  # examples that share one are held out together, even if their image files differ
 
     def roles(self, target: Triplet) -> tuple[Object, Object]:
         """A target's subject and object. In an attribute, one object plays both roles."""
@@ -56,6 +58,10 @@ class Example:
             f"{self.objects[s].name}-{r.replace(' ', '_')}-{o if r == HAS_ATTRIBUTE else self.objects[o].name}"
             for s, r, o in self.targets
         )
+
+
+def objects_in(targets: Iterable[Triplet]) -> list[str]:
+    return list(dict.fromkeys(id for s, r, o in targets for id in ((s,) if r == HAS_ATTRIBUTE else (s, o))))
 
 
 def with_options(question: str, options: Mapping[str, str]) -> str:
@@ -74,15 +80,17 @@ def stems(text: str) -> str:
     return re.sub(r"(?<=\w[sxzh])e\b", "", re.sub(r"ie\b", "y", singular))  # what "-es" and "-ies" leave behind
 
 
+@lru_cache(maxsize=65_536)
+def verb_stems(text: str) -> str:
+    return re.sub(r"(?<=\w{3})(ing|e)\b", "", stems(text))
+
+
 def named(phrases: Iterable[str], text: str, verbs: bool = False) -> set[str]:
     """The phrases that the text holds as whole words. A longer one hides its parts: "coffee table" is no "table"."""
-
-    def key(words: str) -> str:
-        return re.sub(r"(?<=\w{3})(ing|e)\b", "", stems(words)) if verbs else stems(words)
-
-    keys = {phrase: key(phrase) for phrase in phrases}
+    key = verb_stems if verbs else stems
     rest, found = f" {key(text)} ", set()
-    for words in sorted(set(keys.values()) - {""}, key=lambda words: (-len(words), words)):
+    keys = {phrase: words for phrase in phrases if (words := key(phrase)) and words in rest}
+    for words in sorted(set(keys.values()), key=lambda words: (-len(words), words)):
         while f" {words} " in rest:
             rest = rest.replace(f" {words} ", " | ")
             found.add(words)
@@ -96,18 +104,31 @@ def find_anchors(objects: dict[str, Object], question: str, answer: str) -> set[
     return {id for id, thing in objects.items() if thing.name in mentioned}
 
 
+def touching(relations: Sequence[Triplet], anchors: Collection[str]) -> list[Triplet]:
+    """The paper's targets: every relation whose subject or object is an anchor."""
+    return [(s, r, o) for s, r, o in relations if (s in anchors or o in anchors) and r != HAS_ATTRIBUTE]
+
+
 def find_targets(
     objects: dict[str, Object], relations: Sequence[Triplet], anchors: Collection[str], question: str, answer: str
 ) -> list[Triplet]:
-    """The anchors' relations and attributes that the text names; if it names none, all the anchors' relations."""
-    touching = [(s, r, o) for s, r, o in relations if r != HAS_ATTRIBUTE and (s in anchors or o in anchors)]
-    asked = named({r for _, r, _ in touching}, question, verbs=True)
+    """The anchors' relations and attributes that the text names; if it names none, the anchors' relations.
+
+    Of several edges, those between two anchors are the ones meant: "Is the cup left of the jug?" is not about
+    everything that is left of either.
+    """
+
+    def closest(edges: list[Triplet]) -> list[Triplet]:
+        return [(s, r, o) for s, r, o in edges if s in anchors and o in anchors] or edges
+
+    edges = touching(relations, anchors)
+    asked = sorted(named({r for _, r, _ in edges}, question, verbs=True))
     attributes = [(id, HAS_ATTRIBUTE, a) for id, thing in objects.items() for a in thing.attributes if id in anchors]
     attributes += [(s, r, a) for s, r, a in relations if r == HAS_ATTRIBUTE and s in anchors]
     values = {a for _, _, a in attributes}
     said = named(values, question) | named(values, answer)
-    targets = [t for t in touching if t[1] in asked] + [t for t in attributes if t[2] in said]
-    return list(dict.fromkeys(targets or touching))
+    targets = [t for relation in asked for t in closest([t for t in edges if t[1] == relation])]
+    return list(dict.fromkeys(targets + [t for t in attributes if t[2] in said] or closest(edges)))
 
 
 # Reading
@@ -145,8 +166,9 @@ def parse_example(line: bytes) -> Example:
         targets = list(
             dict.fromkeys(parse_triplet(entry, objects) for entry in list_of(record["targets"], '"targets"'))
         )
-    kind = record["kind"] if isinstance(record.get("kind"), str) else ""
-    return Example(text_of(record["id"], '"id"'), images, question, answer, objects, targets, kind)
+    kind, source = (record[key] if isinstance(record.get(key), str) else "" for key in ("kind", "source"))
+    photos = tuple(text_of(photo, "a photo's id") for photo in list_of(record.get("photos"), '"photos"'))
+    return Example(text_of(record["id"], '"id"'), images, question, answer, objects, targets, kind, source, photos)
 
 
 def parse_object(entry: dict[str, Any], what: str, images: int) -> Object:

@@ -51,6 +51,12 @@ def replacing(path: Path) -> Iterator[TextIO]:
         partial.unlink(missing_ok=True)
 
 
+def drop_torn_line(path: Path) -> None:
+    """Make a file of lines fit to append to: a kill may have cut its last one short."""
+    path.touch()
+    os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
+
+
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as file:
         file.write(json.dumps(value, indent=2) + "\n")

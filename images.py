@@ -27,17 +27,19 @@ def inspect_image(path: Path, name: str) -> ImageFile:
     return ImageFile(name, *open_image(path).size, digest(path), stamp(path))
 
 
-def open_image(path: Path) -> Image.Image:
+def check_size(path: object, size: tuple[int, int]) -> None:
+    width, height = size
+    if width * height > MAX_PIXELS:
+        raise UserError(f"{path}: {width} x {height} pixels; the limit is {MAX_PIXELS:,} in all")
+    if max(size) > MAX_ASPECT * min(size):
+        raise UserError(f"{path}: {width} x {height} pixels; a side may be {MAX_ASPECT} times the other at most")
+
+
+def open_image(path: Path | BytesIO) -> Image.Image:
     """8-bit RGB, turned upright, with white behind whatever is transparent."""
     try:
         with Image.open(path) as stored:
-            width, height = stored.size
-            if width * height > MAX_PIXELS:
-                raise UserError(f"{path}: {width} x {height} pixels; the limit is {MAX_PIXELS:,} in all")
-            if max(width, height) > MAX_ASPECT * min(width, height):
-                raise UserError(
-                    f"{path}: {width} x {height} pixels; a side may be {MAX_ASPECT} times the other at most"
-                )
+            check_size(path, stored.size)
             image = ImageOps.exif_transpose(stored)
     except FileNotFoundError:
         raise UserError(f"{path}: no such image") from None

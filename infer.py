@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import runs
-from ask import add_flags, ask, read_steps, whole_number
+from ask import add_flags, ask, read_steps
+from config import whole_number
 from draw import Probe, draw_sheet
 from errors import UserError, run_command
 from example import text_of

@@ -18,10 +18,11 @@ import torch
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
+from assign import Targets, choose
 from backbone import Tower
 from config import Config
 from corpus import Corpus
-from data import Batch, Targets, make_batch, make_targets, tokenize
+from data import Batch, make_batch, make_targets, tokenize
 from errors import UserError
 from images import ImageFile, open_image
 from prompt import Picture, Prompter
@@ -114,9 +115,9 @@ class Loader:
             opened = {image: self.picture(image) for image in set().union(*files)}
             pictures = [[opened[image] for image in row] for row in files]
             batch = make_batch([rows[j] for j in group], pictures, self.prompter)
-            rngs = [random.Random(f"{key} {j}") for j in group]
+            taught = [choose(examples[j].targets, T, self.config.assign, random.Random(f"{key} {j}")) for j in group]
             targets = make_targets(
-                [examples[j] for j in group], [sizes[j] for j in group], pictures, rngs, self.labels, T
+                [examples[j] for j in group], [sizes[j] for j in group], pictures, taught, self.labels, T
             )
             micro_batches.append(MicroBatch([chosen[j] for j in group], batch, targets, counts=bool(dealt)))
         return micro_batches

@@ -58,12 +58,19 @@ def score(benchmark: Benchmark, questions: Sequence[Question], records: Mapping[
     return Score(figures, subsets, benchmark.size or len(questions), records)
 
 
-def score_grounding(truths: Sequence[Truth], records: Sequence[Record]) -> dict[str, Figure]:
+def add_grounding(result: Score, questions: Sequence[Question], truths: Sequence[Truth]) -> None:
     """Over the examples that have targets."""
-    units, targets = [r["unit"] for r in records], [len(truth.relations) for truth in truths]
-    figures = {"grounding": share([r["grounding"] for r in records], units)}
-    if swapped := [r for r in records if "grounding_swapped" in r]:
-        figures["grounding_swapped"] = share([r["grounding_swapped"] for r in swapped], [r["unit"] for r in swapped])
-    figures["grounding_fixed"] = share(fixed_grounding(truths), units)
-    found = [r["triplets_found"] / count for r, count in zip(records, targets, strict=True)]
-    return figures | {"triplet_recall": share(found, units, targets)._replace(n=sum(targets))}
+
+    def recall(some: Sequence[int]) -> Figure:
+        targets = [len(truths[i].relations) for i in some]
+        found = [records[i]["triplets_found"] / count for i, count in zip(some, targets, strict=True)]
+        return share(found, [units[i] for i in some], targets)._replace(n=sum(targets))
+
+    records, units = [result.records[q.key] for q in questions], [q.unit for q in questions]
+    for name in ("grounding", "grounding_swapped"):
+        if scored := [record for record in records if name in record]:
+            result.figures[name] = share([record[name] for record in scored], [record["unit"] for record in scored])
+    result.figures["grounding_fixed"] = share(fixed_grounding(truths), units)
+    result.figures["triplet_recall"] = recall(range(len(questions)))
+    for kind in sorted({kind for q in questions for kind in q.subsets}):
+        result.subsets[f"{kind} triplet_recall"] = recall([i for i, q in enumerate(questions) if kind in q.subsets])

@@ -69,8 +69,8 @@ class ReGuLaR(nn.Module):
 
     def forward(self, batch: Batch) -> Output:
         """The training pass: the true reply is fed in, and each state predicts the token after it."""
-        prompt, reply, v = self.embeddings(batch, batch.reply[:, :-1])
-        z, states = self.loop(prompt, reply, Past(batch.is_prompt, batch.positions), self.T)
+        prompt, reply, v, past = self.inputs(batch, batch.reply[:, :-1])
+        z, states = self.loop(prompt, reply, past, self.T)
         logits = self.lm_head(states[batch.is_answer])  # answer positions only: at all of them, logits take gigabytes
         facts = self.regformer(z, v, batch.is_visual) if self.regformer else None
         return Output(logits, z, facts)
@@ -81,8 +81,7 @@ class ReGuLaR(nn.Module):
 
         Given z (B, any number, d), the model reads those in place of its own steps.
         """
-        prompt, reply, v = self.embeddings(batch, batch.reply)
-        past = Past(batch.is_prompt, batch.positions)
+        prompt, reply, v, past = self.inputs(batch, batch.reply)
         if z is None:
             z, states = self.loop(prompt, reply, past, self.T)
         else:
@@ -101,13 +100,13 @@ class ReGuLaR(nn.Module):
             states = self.loop.decoder(self.embed(token[:, None]), past)
         return Generation(answers, z, v)
 
-    def embeddings(self, batch: Batch, reply: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The prompt (B, L, d) with its visual tokens in place, the reply (B, A, d), and those tokens (B, n, d)."""
-        visual = self.tower(batch.images)  # every example's, end to end
+    def inputs(self, batch: Batch, reply: Tensor) -> tuple[Tensor, Tensor, Tensor, Past]:
+        """The prompt (B, L, d) with its visual tokens in place, the reply (B, A, d), those tokens (B, n, d)."""
+        visual, deepstack = self.tower(batch.images)  # every example's, end to end
         words = self.embed(torch.cat([batch.prompt, reply], dim=1))
         if torch.is_grad_enabled():
             words.requires_grad_()  # ZeRO-3 collects the loop's gradients when they reach its input, even a frozen one
         prompt, reply = words.split([batch.prompt.shape[1], reply.shape[1]], dim=1)
         prompt = prompt.masked_scatter(batch.is_image[..., None], visual)
         v = visual.new_zeros(*batch.is_visual.shape, words.shape[-1]).masked_scatter(batch.is_visual[..., None], visual)
-        return prompt, reply, v
+        return prompt, reply, v, Past(batch, deepstack)

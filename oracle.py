@@ -3,13 +3,16 @@
 It is the definition of right for model.py's fast path. The tests compare gradients with it, and bench.py its cost.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 
-def oracle(text_model: Any, prompt: Tensor, reply: Tensor, positions: Tensor, T: int) -> tuple[Tensor, Tensor]:
+def oracle(
+    text_model: Callable[..., Any], prompt: Tensor, reply: Tensor, positions: Tensor, T: int
+) -> tuple[Tensor, Tensor]:
     """Takes and returns what LatentLoop does, for prompts without padding. positions is (B, L), or Qwen's (3, B, L)."""
 
     def states(x: Tensor) -> Tensor:

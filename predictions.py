@@ -1,7 +1,6 @@
 """Files of replies, one JSON object a line: written as they come, taken up again after a kill, and read back."""
 
 import json
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 
 from benchmarks import Question
 from errors import UserError
-from files import replacing
+from files import drop_torn_line, replacing
 from intervals import Figure, difference
 from records import Row, json_lines
 from replies import after_rationale, read_choice, read_yes_no, same_answer
@@ -35,9 +34,8 @@ def key_of(row: Row) -> str:
 
 
 def resume(path: Path) -> dict[str, Record]:
-    """What an earlier run left in this file, less a last line that a kill cut short."""
-    path.touch()
-    os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
+    """What an earlier run left in this file."""
+    drop_torn_line(path)
     return {key_of(row): dict(row) for row in json_lines(path)}
 
 

@@ -1,36 +1,74 @@
-"""Make examples from a public data set, or draw a new scene for the toy model."""
+"""Make examples: convert each public source, mix them into the training set, and look at the result.
+
+python prepare.py gqa --root DIR      and likewise the other six, into data/SOURCE.jsonl
+python prepare.py mix                 data/train.jsonl, where train.py looks
+python prepare.py show data/train.jsonl
+"""
 
 import argparse
-import json
 import random
 import sys
-from collections import Counter
+from contextlib import closing
 from pathlib import Path
+from typing import Any
 
-from tqdm import tqdm
-
-import gqa
+import mix
+import toy
+from config import Config, whole_number
+from convert import SOURCES, convert, from_templates
 from errors import UserError, run_command
-from files import replacing
+from scene import Job
 
 
-def convert_gqa(args: argparse.Namespace) -> None:
-    counts: Counter[str] = Counter()
-    if args.out.suffix != ".jsonl":
-        raise UserError(f"--out {args.out}: must be a .jsonl file")  # so that it cannot replace one of GQA's own
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(args.out) as file:
-        for record in tqdm(gqa.convert(args.root, args.questions, args.out.parent, counts), disable=None, leave=False):
-            file.write(json.dumps(record) + "\n")
-        summary = "; ".join(f"{count:,} {what}" for what, count in counts.most_common())
-        if not file.tell():
-            raise UserError(f"{args.questions or args.root}: no usable question ({summary or 'none found'})")
-    print(f"{args.out}: {summary}")
+def check_out(out: Path, inputs: list[Path]) -> None:
+    if out.suffix != ".jsonl" or out.resolve() in map(Path.resolve, inputs):
+        raise UserError(f"--out {out}: must be a .jsonl file, and not one of those that are read")
+    out.parent.mkdir(parents=True, exist_ok=True)
+
+
+def convert_source(args: argparse.Namespace) -> None:
+    source, job = SOURCES[args.source], Job(args.root.resolve(), SOURCES[args.source].DOWNLOAD, args.questions)
+    if bool(args.writer) != bool(args.writer_model):
+        raise UserError("--writer and --writer-model go together")
+    if args.questions and (args.generate or args.writer):
+        raise UserError("--questions is for the source's own questions, not with --generate or --writer")
+    check_out(args.out, [*job.root.glob("splits/*/*.jsonl"), *job.root.glob("data/splits/*/*.jsonl")])
+    asked: Any
+    if args.writer:
+        from writer import Writer  # the only code that sends anything anywhere
+
+        saved = args.out.with_suffix(".replies")
+        asked = Writer(args.writer, args.writer_model, saved, args.writer_jobs).write_questions(source.scenes(job), job)
+    elif args.generate or not hasattr(source, "questions"):
+        asked = from_templates(source.scenes(job), job, args.seed)
+    else:
+        asked = source.questions(job)
+    with closing(asked):
+        print(convert(args.source, job, asked, args.out, args.targets == "all", args.limit))
+
+
+def mix_sources(args: argparse.Namespace) -> None:
+    files = args.files or [path for source in SOURCES if (path := Path("data") / f"{source}.jsonl").exists()]
+    if not files:
+        raise UserError("data/ holds no converted source; start with `python prepare.py gqa --root DIR`")
+    if not 0 <= args.multiple_choice <= 1:
+        raise UserError("--multiple-choice is a share, from 0 to 1")
+    for out in (args.out, mix.held_out_file(args.out)):
+        check_out(out, files)
+    mixer = mix.Mixer(files, args.exclude, args.keep_evaluation_images)
+    print(*mix.mix(mixer, args.out, args.size, args.multiple_choice, args.held_out, args.seed), sep="\n")
+
+
+def show_examples(args: argparse.Namespace) -> None:
+    from show import show
+
+    out = args.out or args.file.with_suffix(".sheet.png")
+    if out.suffix.lower() != ".png":
+        raise UserError(f"--out {out}: must be a .png file")
+    print(show(args.file, out, args.seed))
 
 
 def draw_scene(args: argparse.Namespace) -> None:
-    import toy  # it brings in torch, which the converters do without
-
     rng = random.Random(f"new scene {args.seed}")
     scene = toy.make_scene(rng)
     args.out.parent.mkdir(parents=True, exist_ok=True)
@@ -40,24 +78,51 @@ def draw_scene(args: argparse.Namespace) -> None:
     print(f"{args.out}: {asked['question']} The right answer is {asked['answer']}.", file=sys.stderr)
 
 
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, help: str, **defaults: Any) -> Any:
+        added = commands.add_parser(name, help=help, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+        added.set_defaults(**defaults)
+        added.add_argument("--seed", type=whole_number(0), default=0, help="for all that is chosen at random")
+        return added.add_argument
+
+    for name, source in SOURCES.items():
+        unset = dict.fromkeys(("questions", "generate", "writer", "writer_model"))
+        add = command(name, str(source.__doc__).split(" (")[0], run=convert_source, source=name, **unset)
+        add("--root", type=Path, required=True, help="the folder that the data set was unpacked into")
+        add("--out", type=Path, default=f"data/{name}.jsonl", help="the file to write")
+        add("--targets", choices=("asked", "all"), default="asked", help="all: every relation that touches an anchor")
+        add("--limit", type=whole_number(1), help="stop after this many examples")
+        if hasattr(source, "questions") and hasattr(source, "scenes"):
+            add("--questions", type=Path, help="another of the source's question files")
+            add("--generate", action="store_true", help="write new questions from the scene graphs, by template")
+        if hasattr(source, "scenes"):
+            add("--writer", metavar="URL", help="send images and graphs to this OpenAI-compatible server for questions")
+            add("--writer-model", metavar="NAME", help="the model there; its key is read from WRITER_API_KEY")
+            add("--writer-jobs", type=whole_number(1), default=8, help="requests at a time")
+
+    add = command("mix", "join converted sources in the paper's proportions", run=mix_sources)
+    add("files", type=Path, nargs="*", help="files of examples; with none, each data/SOURCE.jsonl that exists")
+    add("--out", type=Path, default=Config.data, help="the file to write")
+    add("--size", type=whole_number(1), default=mix.PAPER_SIZE, help="examples from the seven sources together")
+    add("--multiple-choice", type=float, default=0.3, help="the share of questions that get lettered options")
+    add("--held-out", type=whole_number(0), default=1000, help="examples for a second file; a tenth at most")
+    add("--exclude", type=Path, action="extend", nargs="+", default=[], metavar="DIR", help="a benchmark's folder")
+    add("--keep-evaluation-images", action="store_true", help="train on VSR's test photos too, which spoils BLINK")
+
+    add = command("show", "draw a sheet of examples, and count them", run=show_examples)
+    add("file", type=Path, help="a file of examples")
+    add("--out", type=Path, help="the PNG file to write; with none, FILE's name with .sheet.png")
+
+    add = command("scene", "draw a new toy scene, and print a question about it", run=draw_scene)
+    add("--out", type=Path, required=True, help="the PNG file to write")
+    return parser
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    commands = parser.add_subparsers(required=True)
-
-    command = commands.add_parser("gqa", help="convert GQA's questions and scene graphs")
-    command.add_argument("--root", type=Path, required=True, help="the folder with images/ and the JSON files")
-    command.add_argument(
-        "--questions", type=Path, help="a question file (default: the balanced train set, or else val)"
-    )
-    command.add_argument("--out", type=Path, required=True, help="the JSON Lines file to write")
-    command.set_defaults(run=convert_gqa)
-
-    command = commands.add_parser("scene", help="draw a new toy scene, and print a question about it")
-    command.add_argument("--out", type=Path, required=True, help="the PNG file to write")
-    command.add_argument("--seed", type=int, default=0, help="picks the scene and the question")
-    command.set_defaults(run=draw_scene)
-
-    args = parser.parse_args()
+    args = make_parser().parse_args()
     args.run(args)
 
 

@@ -19,7 +19,7 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from errors import UserError
 
 MAX_TOKENS = 32_768  # an example's, with its images; four times the paper's largest image
-QWEN_TOKEN_SIDE = 28  # pixels
+QWENS = ("qwen2_5_vl", "qwen3_vl")
 SLOT = "\x00"  # marks where the user's text goes in the chat template
 
 # What ends the prompt and what starts the reply. They are plain text, found by position: no token is added.
@@ -55,13 +55,13 @@ def load_config(name: str) -> Any:
         raise UserError(f"{name}: not a folder, and not a model that the Hugging Face hub could supply") from error
     if model_type is None:
         raise UserError(f"{name}: holds no model (config.json is missing or names no model_type)")
-    if model_type not in ("qwen2_5_vl", "idefics3"):
-        raise UserError(f"{name}: a {model_type} model; the backbones are Qwen2.5-VL and SmolVLM (idefics3)")
+    if model_type not in (*QWENS, "idefics3"):
+        raise UserError(f"{name}: a {model_type} model; the backbones are Qwen2.5-VL, Qwen3-VL and SmolVLM (idefics3)")
     return AutoConfig.from_pretrained(name)
 
 
 def is_qwen(config: Any) -> bool:
-    return config.model_type == "qwen2_5_vl"
+    return config.model_type in QWENS
 
 
 class Prompter:
@@ -73,8 +73,9 @@ class Prompter:
         self.processor = AutoProcessor.from_pretrained(name)
         images = self.processor.image_processor
         if self.qwen:
-            images.size.shortest_edge = min_visual_tokens * QWEN_TOKEN_SIDE**2  # despite their names, these are areas
-            images.size.longest_edge = max_visual_tokens * QWEN_TOKEN_SIDE**2
+            self.token_side: int = images.patch_size * images.merge_size  # pixels: 28, or 32 in Qwen3-VL
+            images.size.shortest_edge = min_visual_tokens * self.token_side**2  # despite their names, these are areas
+            images.size.longest_edge = max_visual_tokens * self.token_side**2
         else:
             images.do_image_splitting = False  # one grid an image, so that a box is one patch of tokens
 
@@ -88,6 +89,8 @@ class Prompter:
         self.opening, self.closing = (self.words(marker) for marker in MARKERS[mode])
         answered = self.render(0, [{"role": "assistant", "content": [{"type": "text", "text": SLOT}]}])
         self.answer_form, end_of_turn, *_ = self.split(answered.removeprefix(self.render(0, [])))
+        if self.answer_form.strip() != SLOT:
+            raise UserError(f"{name}: its chat template puts more than the answer in a reply; use an Instruct model")
         self.end_of_turn = self.control[end_of_turn]
 
     def words(self, text: str) -> list[int]:
@@ -111,8 +114,8 @@ class Prompter:
             side = round(self.processor.image_seq_len**0.5)
             return side, side
         area = self.processor.image_processor.size
-        height, width = smart_resize(size[1], size[0], QWEN_TOKEN_SIDE, area.shortest_edge, area.longest_edge)
-        return height // QWEN_TOKEN_SIDE, width // QWEN_TOKEN_SIDE
+        height, width = smart_resize(size[1], size[0], self.token_side, area.shortest_edge, area.longest_edge)
+        return height // self.token_side, width // self.token_side
 
     def picture(self, image: Image.Image) -> Picture:
         pixels = self.processor.image_processor([image], return_tensors="pt").pixel_values

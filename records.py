@@ -1,5 +1,6 @@
 """Other people's tables and lists, a record at a time, so that a file of gigabytes is never in memory whole."""
 
+import ast
 import codecs
 import csv
 import json
@@ -32,6 +33,15 @@ class Row(dict[str, Any]):
         if type(value) not in (str, int) or not str(value).strip():
             raise UserError(f'{self.where}: "{key}" must be text that is not empty, not {value!r:.60}')
         return str(value).strip().replace("\r\n", "\n")
+
+
+def items(row: Row, column: str) -> list[str]:
+    """A cell in brackets is a list."""
+    cell = row.text(column)
+    try:
+        return [str(item) for item in ast.literal_eval(cell)] if cell[0] + cell[-1] == "[]" else [cell]
+    except (SyntaxError, ValueError):
+        raise UserError(f'{row.where}: "{column}" is in brackets, but is not a list of quoted texts') from None
 
 
 def lines(path: Path) -> Iterator[str]:

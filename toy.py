@@ -6,15 +6,18 @@ A scene is four shapes, each of its own kind and colour, that touch on a 3 x 3 g
 import json
 import random
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from PIL import Image, ImageDraw
 from tqdm import trange
 
 from example import HAS_ATTRIBUTE
+from files import replacing
 
 GRID, CELL = 3, 28  # cells a side, and pixels a cell
 OBJECTS, SCENES, QUESTIONS_A_KIND = 4, 4000, 3
+KINDS = ("attribute", "relation", "two-hop")  # those that are trained on
+CROWD, TEST_SCENES = 8, 200
 SHAPES = ("circle", "square", "triangle", "cross", "ring")
 COLORS = {"red": "#d22", "green": "#193", "blue": "#24e", "yellow": "#fd0", "purple": "#92b", "black": "#111"}
 DIRECTIONS = {"left of": (0, -1), "right of": (0, 1), "above": (-1, 0), "below": (1, 0)}  # to the next cell
@@ -27,18 +30,25 @@ class Shape(NamedTuple):
     column: int
 
     @property
+    def id(self) -> str:
+        return str(1 + self.row * GRID + self.column)  # its cell's number
+
+    @property
     def box(self) -> list[int]:
         return [self.column * CELL + 3, self.row * CELL + 3, (self.column + 1) * CELL - 3, (self.row + 1) * CELL - 3]
 
 
-def make_scene(rng: random.Random) -> list[Shape]:
+def make_scene(rng: random.Random, count: int = OBJECTS) -> list[Shape]:
+    """In a crowded scene, the shapes past the fourth are all of the fifth kind, and of any colour."""
     cells = [(rng.randrange(GRID), rng.randrange(GRID))]
-    while len(cells) < OBJECTS:
+    while len(cells) < count:
         (row, column), (down, right) = rng.choice(cells), rng.choice(list(DIRECTIONS.values()))
         if 0 <= row + down < GRID and 0 <= column + right < GRID and (row + down, column + right) not in cells:
             cells.append((row + down, column + right))
-    looks = zip(rng.sample(SHAPES, OBJECTS), rng.sample(list(COLORS), OBJECTS), cells, strict=True)
-    return [Shape(name, color, *cell) for name, color, cell in looks]
+    names, colors = rng.sample(SHAPES, OBJECTS), rng.sample(list(COLORS), OBJECTS)
+    names += [name for name in SHAPES if name not in names] * (count - OBJECTS)
+    colors += rng.choices(list(COLORS), k=count - OBJECTS)
+    return [Shape(name, color, *cell) for name, color, cell in zip(names, colors, cells, strict=True)]
 
 
 def draw_scene(scene: list[Shape]) -> Image.Image:
@@ -78,29 +88,55 @@ def neighbours(scene: list[Shape]) -> list[tuple[Shape, str, Shape]]:
 
 
 def questions(scene: list[Shape]) -> dict[str, list[dict[str, Any]]]:
-    """Every question about a scene, by kind. An object's id is its name."""
-    asked: dict[str, list[dict[str, Any]]] = {"attribute": [], "relation": [], "two-hop": []}
+    """Every question about a scene, by kind, with its targets in the order of reasoning."""
+    asked: dict[str, list[dict[str, Any]]] = {kind: [] for kind in (*KINDS, "three-hop")}
 
     def ask(kind: str, question: str, answer: str, *targets: tuple[str, str, str]) -> None:
         asked[kind].append({"kind": kind, "question": question, "answer": answer, "targets": targets})
 
-    for a in scene:
-        ask("attribute", f"What color is the {a.name}?", a.color, (a.name, HAS_ATTRIBUTE, a.color))
-    for a, relation, b in neighbours(scene):
-        hop, color = (a.name, relation, b.name), (a.name, HAS_ATTRIBUTE, a.color)
-        ask("relation", f"What is just {relation} the {b.name}?", a.name, hop)
-        ask("two-hop", f"What color is the shape just {relation} the {b.name}?", a.color, hop, color)
+    def color(a: Shape) -> tuple[str, str, str]:
+        return a.id, HAS_ATTRIBUTE, a.color
+
+    nameable, pairs = scene[:OBJECTS], neighbours(scene)
+    for a in nameable:
+        ask("attribute", f"What color is the {a.name}?", a.color, color(a))
+    for a, relation, b in pairs:
+        if b in nameable:
+            place, hop = f"just {relation} the {b.name}", (a.id, relation, b.id)
+            ask("relation", f"What is {place}?", a.name, hop)
+            ask("two-hop", f"What color is the shape {place}?", a.color, hop, color(a))
+            for c, further in ((c, further) for c, further, start in pairs if start == a and c != b):
+                question = f"What color is the shape just {further} the shape {place}?"
+                ask("three-hop", question, c.color, hop, (c.id, further, a.id), color(c))
     return asked
+
+
+def write_scene(file: TextIO, folder: Path, name: str, scene: list[Shape], chosen: list[dict[str, Any]]) -> None:
+    image = f"images/{name}.png"
+    draw_scene(scene).save(folder / image)
+    objects = [{"id": s.id, "name": s.name, "box": s.box, "attributes": [s.color]} for s in scene]
+    for i, asked in enumerate(chosen):
+        print(json.dumps({"id": f"{name}-{i}", "images": [image], **asked, "objects": objects}), file=file)
 
 
 def write_examples(path: Path, seed: int) -> None:
     rng = random.Random(f"scenes {seed}")
     (path.parent / "images").mkdir(parents=True, exist_ok=True)
-    with path.open("w") as file:
+    with replacing(path) as file:
         for number in trange(SCENES, desc="drawing scenes", disable=None, leave=False):
-            scene, image = make_scene(rng), f"images/{number}.png"
-            draw_scene(scene).save(path.parent / image)
-            objects = [{"id": s.name, "name": s.name, "box": s.box, "attributes": [s.color]} for s in scene]
-            chosen = [asked for kind in questions(scene).values() for asked in rng.sample(kind, QUESTIONS_A_KIND)]
-            for i, asked in enumerate(chosen):
-                print(json.dumps({"id": f"{number}-{i}", "images": [image], **asked, "objects": objects}), file=file)
+            scene = make_scene(rng)
+            asked = questions(scene)
+            chosen = [one for kind in KINDS for one in rng.sample(asked[kind], QUESTIONS_A_KIND)]
+            write_scene(file, path.parent, str(number), scene, chosen)
+
+
+def write_test(path: Path, seed: int) -> None:
+    """New scenes, with two kinds of question that training never shows: three hops, and two hops among eight shapes."""
+    rng = random.Random(f"test {seed}")
+    (path.parent / "images").mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        for number in range(TEST_SCENES):
+            scene, crowd = make_scene(rng), make_scene(rng, CROWD)
+            write_scene(file, path.parent, str(number), scene, [rng.choice(kind) for kind in questions(scene).values()])
+            crowded = rng.choice(questions(crowd)["two-hop"]) | {"kind": "crowded"}
+            write_scene(file, path.parent, f"crowd-{number}", crowd, [crowded])

@@ -20,8 +20,9 @@ from tqdm import trange
 
 from backbone import Backbone
 from data import pad
+from example import HAS_ATTRIBUTE
 from prompt import Prompter
-from toy import CELL, COLORS, GRID, SHAPES, Shape, draw_scene, make_scene, neighbours, questions
+from toy import CELL, COLORS, DIRECTIONS, GRID, SHAPES, Shape, draw_scene, make_scene, neighbours, questions
 
 WIDTH = 64
 CONTROL_TOKENS = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
@@ -37,7 +38,10 @@ def make_processor() -> Any:
     """A byte-level tokenizer: the toy's words are one token each, and any other text falls back to bytes."""
     rng = random.Random(0)
     asked = [q for _ in range(50) for kind in questions(make_scene(rng)).values() for q in kind]
-    texts = [f"{q['question']} {q['answer']}" for q in asked] + ["<latent>", "</latent>"]
+    texts = [f"{q['question']} {q['answer']}" for q in asked] + ["<latent>", "</latent>", "<think>", "</think>"]
+    # The text baseline's triplets too, or it would have to spell them out letter by letter.
+    relations = [relation.replace(" ", "_") for relation in (*DIRECTIONS, HAS_ATTRIBUTE)]
+    texts += [f"{s}-{r}-{o}; {s}" for s in SHAPES for r in relations for o in (*SHAPES, *COLORS)]
     tokenizer = transformers.Qwen2Tokenizer().train_new_from_iterator(texts, 512, show_progress=False)
     tokenizer.add_special_tokens({"eos_token": "<|im_end|>", "extra_special_tokens": CONTROL_TOKENS})
     images, videos = transformers.Qwen2VLImageProcessor(), transformers.Qwen2VLVideoProcessor()
@@ -69,10 +73,6 @@ def make_model(tokenizer: Any, layers: int = 3, key_value_heads: int = 4) -> Any
         vision_end_token_id=token("<|vision_end|>"),
     )
     return transformers.Qwen2_5_VLForConditionalGeneration(config)
-
-
-def cell_name(shape: Shape) -> str:
-    return str(1 + shape.row * GRID + shape.column)
 
 
 @torch.no_grad()
@@ -112,9 +112,9 @@ def pretrain_tower(model: Any, prompter: Prompter, embedding: dict[str, Tensor],
 
 def look_ups(scene: list[Shape], prompter: Prompter, rng: random.Random) -> tuple[list[int], list[bool]]:
     """The tokens of a few look-ups in a row, and which of them are results."""
-    pairs = [(f" {relation} the {b.name}", cell_name(a)) for a, relation, b in rng.sample(neighbours(scene), 3)]
-    pairs += [(f" is the {a.name}", cell_name(a)) for a in rng.sample(scene, 1)]
-    pairs += [(cell_name(a), " {} {}".format(*rng.sample([a.color, a.name], 2))) for a in rng.sample(scene, 2)]
+    pairs = [(f" {relation} the {b.name}", a.id) for a, relation, b in rng.sample(neighbours(scene), 3)]
+    pairs += [(f" is the {a.name}", a.id) for a in rng.sample(scene, 1)]
+    pairs += [(a.id, " {} {}".format(*rng.sample([a.color, a.name], 2))) for a in rng.sample(scene, 2)]
     rng.shuffle(pairs)
     parts = [(prompter.words(text), bool(i)) for pair in pairs for i, text in enumerate(pair)]
     return [token for words, _ in parts for token in words], [is_result for words, is_result in parts for _ in words]

@@ -19,6 +19,7 @@ from tqdm import tqdm
 import checkpoint
 import runs
 import start
+from assign import Targets, match
 from config import Config, make_parser
 from draw import draw_curves
 from engine import Engine, Groups
@@ -30,14 +31,16 @@ from model import ReGuLaR
 LOSSES = ("ans", "rel", "attn")
 
 
-def example_losses(engine: Engine, micro: MicroBatch) -> Tensor:
+def example_losses(engine: Engine, micro: MicroBatch, config: Config) -> Tensor:
     """L_ans, L_rel and L_attn of each example, (3, B). The baselines have only the first."""
     batch = micro.batch.to(engine.device)
     logits, _, facts = engine.model(batch)
     ans = answer_loss(logits, batch.reply, batch.is_answer)  # Eq. 10
     rel = attn = torch.zeros_like(ans)
     if facts:
-        beta_s, beta_o, y = (target.to(engine.device) for target in micro.targets)
+        beta_s, beta_o, y = targets = Targets(*(target.to(engine.device) for target in micro.targets))
+        if config.assign == "matched":  # not in the paper
+            beta_s, beta_o, y = match(facts, targets, config.lambda_rel, config.lambda_attn)
         rel = relation_loss(facts.log_p, y)  # Eq. 9
         attn = attention_loss(facts.log_alpha_s, facts.log_alpha_o, beta_s, beta_o)  # Eq. 7
     return torch.stack([ans, rel, attn])
@@ -47,7 +50,7 @@ def run_batch(engine: Engine, loader: Loader, micro_batches: list[MicroBatch], c
     """The three losses summed over a batch on all ranks. With gradients on, their weighted mean is differentiated."""
     rows: list[tuple[int, list[float]]] = []
     for micro in micro_batches:
-        losses = example_losses(engine, micro)
+        losses = example_losses(engine, micro, config)
         if torch.is_grad_enabled():
             loss = total_loss(losses[0], losses[1], losses[2], config.lambdas)  # Eq. 11
             engine.backward(loss.sum() * micro.counts / config.batch_size)  # every example weighs the same

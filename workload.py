@@ -9,8 +9,9 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from assign import Targets
 from backbone import Backbone
-from data import Batch, Targets
+from data import Batch
 from losses import answer_loss, attention_loss, relation_loss, total_loss
 from model import ReGuLaR
 from oracle import oracle

@@ -37,8 +37,9 @@ FLAGS = {
 
 
 def read_settings(path: str, config: Config) -> dict[str, Any]:
+    shipped = Path(__file__).parent / path  # so that the installed command finds ds_zero3.json from any folder
     try:
-        settings = json.loads(Path(path).read_bytes())
+        settings = json.loads((shipped if shipped.exists() and not Path(path).exists() else Path(path)).read_bytes())
     except ValueError as error:
         raise UserError(f"{path}: broken JSON: {error}") from None
     if not isinstance(settings, dict) or settings.get("zero_optimization", {}).get("stage") != 3:
@@ -101,6 +102,8 @@ class ZeroEngine(Engine):
         return values
 
     def whole(self, parameters: Iterable[nn.Parameter]) -> AbstractContextManager:
+        if hasattr(self, "optimizer"):  # after validation, weights prefetched for a backward pass are still in flight
+            self.optimizer.empty_partition_cache()
         return deepspeed.zero.GatheredParameters(list(parameters))
 
     def save(self, folder: Path) -> None:

@@ -1,0 +1,90 @@
+"""One public source to a file of examples."""
+
+import json
+import os
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tqdm import tqdm
+
+import source_clevr
+import source_gqa
+import source_mgrounding
+import source_openimages
+import source_psg
+import source_visualgenome
+import source_vsr
+import templates
+from errors import UserError
+from example import objects_in, parse_example, touching
+from files import replacing, write_json
+from mix import evaluation_file
+from scene import BRIEFLY, Asked, Drop, Job, Scene
+
+# Each has `questions(job)`, `scenes(job)` for writing new questions, or both.
+SOURCES: dict[str, ModuleType] = {
+    "gqa": source_gqa,
+    "openimages": source_openimages,
+    "clevr": source_clevr,
+    "visualgenome": source_visualgenome,
+    "psg": source_psg,
+    "mgrounding": source_mgrounding,
+    "vsr": source_vsr,
+}
+
+
+def from_templates(scenes: Iterator[Scene], job: Job, seed: int) -> Iterator[Asked]:
+    for scene in scenes:
+        with job.record():
+            if not (asked := templates.write_questions(scene, seed)):
+                raise Drop("a scene with no question that has one answer")
+            yield from asked
+
+
+@lru_cache(maxsize=1024)
+def relative(folder: str, home: Path) -> str:
+    return os.path.relpath(folder, home)
+
+
+def to_record(source: str, asked: Asked, home: Path, all_targets: bool) -> dict[str, Any]:
+    """Of the scene graph, only the targets and their objects are written: the rest would take gigabytes."""
+    scene = asked.scene
+    targets = all_targets and touching(scene.relations, asked.anchors) or asked.targets
+    record = {
+        "id": f"{source}-{asked.id}",
+        "images": [f"{relative(folder, home)}/{name}" for folder, name in map(os.path.split, scene.images)],
+        "question": f"{asked.question.strip()}\n{BRIEFLY}",
+        "answer": asked.answer,
+        "objects": [{"id": id} | scene.objects[id]._asdict() for id in objects_in(targets)],
+        "targets": targets,
+    }
+    marks = {"source": source, "photos": scene.photos, "writer": asked.writer, "family": asked.family}
+    return record | {key: mark for key, mark in marks.items() if mark}
+
+
+def convert(source: str, job: Job, asked: Iterator[Asked], out: Path, all_targets: bool, limit: int | None) -> str:
+    """Write `out`, whole or not at all. Returns the count of what was kept and dropped."""
+    home, seen = out.parent.resolve(), set[str]()
+    with replacing(out) as file:
+        for one in tqdm(asked, "converting", unit=" examples", disable=None, leave=False):
+            with job.record():
+                line = json.dumps(to_record(source, one, home, all_targets))
+                example = parse_example(line.encode())  # whatever training would refuse is dropped here
+                if not one.question.strip() or one.id in seen:
+                    raise Drop("a repeated id" if one.id in seen else "malformed record")
+                seen.add(one.id)
+                job.counts["kept, with targets" if example.targets else "kept, without targets"] += 1
+                file.write(line + "\n")
+            if len(seen) == limit:
+                break
+        ordered = sorted(job.counts.items(), key=lambda item: (not item[0].startswith("kept"), -item[1]))
+        summary = "; ".join(f"{count:,} {what}" for what, count in ordered)
+        if job.evaluation:
+            noted = {photo: name and os.path.relpath(name, home) for photo, name in job.evaluation.items()}
+            write_json(evaluation_file(out), noted)
+        if not seen:
+            raise UserError(f"{job.questions or job.root}: no usable question ({summary or 'none found'})")
+    return f"{out}: {summary}"
