@@ -5,6 +5,7 @@ Shapes: T latent steps, n visual tokens, d the model's width.
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +14,11 @@ from torch import Tensor
 
 from config import whole_number
 from data import make_batch
+from images import open_image
 from model import ReGuLaR
 from prompt import Picture, Prompter, Tokens
+
+MAX_NEW_TOKENS = 1024
 
 
 class Reply(NamedTuple):
@@ -48,6 +52,15 @@ def ask(
     ]
 
 
+def ask_one(
+    model: ReGuLaR, prompter: Prompter, question: str, paths: Sequence[str | Path], max_new_tokens: int = MAX_NEW_TOKENS
+) -> Reply:
+    images = [open_image(Path(path)) for path in paths]
+    tokens = prompter.encode(question, [image.size for image in images])
+    prompter.check_length(tokens, model.T, "the question")
+    return ask(model, prompter, [tokens], [[prompter.picture(image) for image in images]], max_new_tokens)[0]
+
+
 @torch.no_grad()
 def read_steps(model: ReGuLaR, relations: Sequence[str], z: Tensor, v: Tensor) -> Steps:
     assert model.regformer
@@ -63,6 +76,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--checkpoint", help="a run's folder or a stock model (default: the latest run under out/ that is not a toy)"
     )
     parser.add_argument(
-        "--max-new-tokens", type=whole_number(1), default=1024, help="the longest reply (default: 1024)"
+        "--max-new-tokens",
+        type=whole_number(1),
+        default=MAX_NEW_TOKENS,
+        help="the longest reply (default: %(default)s)",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")

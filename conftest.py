@@ -21,6 +21,7 @@ from safetensors.torch import load_file
 import start
 import toy
 import toy_model
+import train
 from backbone import Backbone
 from config import make_config
 from corpus import Corpus
@@ -32,6 +33,13 @@ from regformer import ReGFormer
 
 ROOT = Path(__file__).parent
 RELATIONS = [HAS_ATTRIBUTE, "on", "under"]
+SHARED = ROOT.parent / "shared" / "data"
+needs_samples = pytest.mark.skipif(not SHARED.exists(), reason="the samples of public data are not beside the project")
+QWEN_TEMPLATE = (
+    "<|im_start|>system\nHelp.<|im_end|>\n{% for m in messages %}<|im_start|>{{ m.role }}\n{% for part in m.content %}"
+    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}"
+    "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 SMOL_TEMPLATE = (
     "{% for m in messages %}{{ m.role | capitalize }}:{{ '' if m.content[0].type == 'image' else ' ' }}"
     "{% for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<end_of_utterance>\n"
@@ -90,7 +98,35 @@ def smol(tmp_path_factory):
     return str(folder)
 
 
-@pytest.fixture(params=["qwen", "smol"])
+@pytest.fixture(scope="session")
+def qwen3(tmp_path_factory):
+    """With two levels of deepstack, and a template that has a system turn and role names, as real Qwens do."""
+    folder = tmp_path_factory.mktemp("qwen3")
+    torch.manual_seed(0)
+    tokenizer = toy_model.make_processor().tokenizer
+    older = toy_model.make_model(tokenizer, layers=3, key_value_heads=2).config.to_dict()
+    sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    same = (*sizes, "num_key_value_heads", "initializer_range", "rope_parameters", "eos_token_id")
+    vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "num_position_embeddings": 16}
+    config = transformers.Qwen3VLConfig(
+        text_config={key: older["text_config"][key] for key in same} | {"head_dim": 16},
+        vision_config=vision | {"out_hidden_size": 64, "deepstack_visual_indexes": [0, 1], "initializer_range": 0.1},
+        **{key: value for key, value in older.items() if key.startswith(("image_", "video_")) or "n_start" in key},
+    )
+    transformers.Qwen3VLForConditionalGeneration(config).save_pretrained(folder)
+    images, videos = transformers.Qwen2VLImageProcessor(patch_size=16), transformers.Qwen3VLVideoProcessor()
+    transformers.Qwen3VLProcessor(images, tokenizer, videos, QWEN_TEMPLATE).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def run(qwen, examples, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    call(train, *tiny_flags(qwen, examples), "--out", folder)
+    return folder
+
+
+@pytest.fixture(params=["qwen", "qwen3", "smol"])
 def base(request):
     return request.getfixturevalue(request.param)
 
@@ -160,10 +196,14 @@ def launch(script, *flags, ranks=0, config="ds_zero3.json", **options):
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         command = [Path(sys.executable).with_name("deepspeed"), "--num_accelerators", ranks, "--master_port", port]
-        command += ["--master_addr", "127.0.0.1", ROOT / script, "--config", ROOT / config]
+        command += ["--master_addr", "127.0.0.1", ROOT / script, *(["--config", ROOT / config] if config else [])]
+    return start_process(*command, *flags, **options)
+
+
+def start_process(*command, **options):
     cpu = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
-    return subprocess.Popen([str(part) for part in (*command, *flags)], env=os.environ | cpu, **pipes | options)
+    return subprocess.Popen([str(part) for part in command], env=os.environ | cpu, **pipes | options)
 
 
 def finish(process, fails=False):
@@ -197,10 +237,14 @@ def call(module, *flags):
             start.LOCKS.pop().release()
 
 
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
 def weights_of(folder):
     files = sorted(Path(folder).glob("*.safetensors"))
     return {f"{file.stem}/{name}": tensor for file in files for name, tensor in load_file(file).items()}
 
 
 def metrics_of(folder):
-    return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+    return read_lines(Path(folder) / "metrics.jsonl")

@@ -23,6 +23,7 @@ BY_LETTER = "Answer with the option's letter from the given choices directly."
 FIELDS = ("id", "images", "question", "answer", "objects", "relations", "targets")
 OBJECT_FIELDS = ("id", "name", "box", "image", "attributes")
 FILLERS = {"a", "an", "the", "to", "of"}
+NOT_THINGS = {"color", "image", "photo", "side"}  # graphs have such objects, but questions mean something else
 IRREGULAR = {"men": "man", "women": "woman", "people": "person", "children": "child", "feet": "foot"}
 
 Triplet = tuple[str, str, str]  # subject's id, relation, object's id; or id, HAS_ATTRIBUTE, the attribute
@@ -99,7 +100,7 @@ def named(phrases: Iterable[str], text: str, verbs: bool = False) -> set[str]:
 
 def find_anchors(objects: dict[str, Object], question: str, answer: str) -> set[str]:
     """The objects that the question or the answer mentions by name."""
-    names = {thing.name for thing in objects.values()}
+    names = {thing.name for thing in objects.values()} - NOT_THINGS
     mentioned = named(names, question) | named(names, answer)
     return {id for id, thing in objects.items() if thing.name in mentioned}
 

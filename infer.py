@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import runs
-from ask import add_flags, ask, read_steps
+from ask import add_flags, ask_one, read_steps
 from config import whole_number
 from draw import Probe, draw_sheet
 from errors import UserError, run_command
@@ -38,10 +38,7 @@ def main() -> None:
     model, prompter, run = runs.load(name, args.latent_steps, probe=bool(args.probe))
     if args.probe and not (model.regformer and model.T and images):
         raise UserError(f"--probe needs an image, latent steps and {name}/regformer.safetensors")
-    tokens = prompter.encode(question, [image.size for image in images])
-    prompter.check_length(tokens, model.T, "the question")
-    pictures = [prompter.picture(image) for image in images]
-    (reply,) = ask(model, prompter, [tokens], [pictures], args.max_new_tokens)
+    reply = ask_one(model, prompter, question, args.image, args.max_new_tokens)
     if reply.cut_short:
         print(f"the reply was cut at --max-new-tokens {args.max_new_tokens}", file=sys.stderr)
 
@@ -50,7 +47,10 @@ def main() -> None:
         result["rationale"] = reply.rationale
     if args.probe and run:
         steps = read_steps(model, run.relations, reply.z, reply.v)
-        draw_sheet([[Probe(question, reply.answer, images, [p.grid for p in pictures], steps)]], args.probe)
+        draw_sheet(
+            [[Probe(question, reply.answer, images, [prompter.grid(image.size) for image in images], steps)]],
+            args.probe,
+        )
         result["relations"] = steps.relations
     print(json.dumps(result) if args.json else reply.answer)
 

@@ -1,14 +1,16 @@
 """Questions from a scene graph, with no model. Each asks only what has exactly one answer in the graph."""
 
+import math
 import random
 from collections.abc import Iterator
 from functools import cache
 
 from example import HAS_ATTRIBUTE, Triplet, named, objects_in, stems
-from scene import Asked, Scene, tidy_relation
+from scene import Asked, Scene, size_of, tidy_relation
 from words import COLORS, MATERIALS, PEOPLE, PREPOSITIONS, SPELLINGS
 
 PER_SCENE = 6
+SMALLEST = 1 / 400  # of the image's area; a smaller object is rarely the only one of its kind, or easy to see
 LOOKS = (("color", COLORS, "What color {} {}?"), ("material", MATERIALS, "What {} {} made of?"))
 
 
@@ -91,7 +93,13 @@ def candidates(scene: Scene) -> Iterator[tuple[str, str, str, list[Triplet]]]:
 
 
 def write_questions(scene: Scene, seed: int) -> list[Asked]:
-    fair = {c[1]: c for c in candidates(scene) if c[2] != "person" and not named([c[2]], c[1])}
+    least = SMALLEST * math.prod(size_of(scene.images[0]))
+    large = {id for id, o in scene.objects.items() if (o.box[2] - o.box[0]) * (o.box[3] - o.box[1]) >= least}
+    fair = {
+        question: (family, question, answer, targets)
+        for family, question, answer, targets in candidates(scene)
+        if answer != "person" and not named([answer], question) and large.issuperset(objects_in(targets))
+    }
     chosen = random.Random(f"{seed} {scene.id}").sample(list(fair.values()), min(PER_SCENE, len(fair)))
     asked = []
     for i, (family, question, answer, targets) in enumerate(chosen):

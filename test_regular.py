@@ -12,8 +12,9 @@ from PIL import Image
 import runs
 import train
 from ask import ask
+from assign import choose
 from conftest import RELATIONS, call, make_loader, make_model, tiny_flags
-from data import box_tokens, make_batch, sample_targets
+from data import box_tokens, make_batch
 from example import Object
 from images import open_image
 from losses import NO_TARGET, answer_loss, attention_loss, relation_loss, total_loss
@@ -125,7 +126,7 @@ def test_eq_11_by_hand():
     assert total_loss(*torch.tensor([2.0, 3, 5]), (1, 10, 0.1)).item() == pytest.approx(2 + 30 + 0.5)
 
 
-# The latent steps (§3.1), on both backbones. Examples 0 to 3 have 1, 2, 0 and 1 images; the last two have no targets.
+# The latent steps (§3.1), on each backbone. Examples 0 to 3 have 1, 2, 0 and 1 images; the last two have no targets.
 
 
 def stock_inputs(loader, i, text_after=""):
@@ -135,6 +136,11 @@ def stock_inputs(loader, i, text_after=""):
     content = [{"type": "image"} for _ in images] + [{"type": "text", "text": example.question}]
     text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
     return processor(text=text + text_after, images=images or None, return_tensors="pt")
+
+
+def spoken(loader, i):
+    """The answer as the template has it: after a space, or at the start of a line."""
+    return " " * ("assistant\n" not in loader.prompter.processor.chat_template) + loader.corpus[i].answer
 
 
 def three_losses(model, micro):
@@ -150,7 +156,7 @@ def test_without_latent_steps_the_logits_are_the_stock_models(base, examples):
     (micro,) = loader.micro_batches(range(4), "")
     lengths = micro.batch.is_answer.sum(-1).tolist()
     for i, ours in zip(micro.examples, model(micro.batch).logits.split(lengths), strict=True):
-        inputs = stock_inputs(loader, i, " " + loader.corpus[i].answer)
+        inputs = stock_inputs(loader, i, spoken(loader, i))
         torch.testing.assert_close(ours, model.backbone.stock(**inputs).logits[0, -len(ours) :], atol=2e-5, rtol=0)
 
 
@@ -181,8 +187,15 @@ def oracle_loss(model, loader, micro, b):
         prompt = torch.cat([prompt, model.embed(torch.tensor([[token]]))], dim=1)
         positions = F.pad(positions, (0, 1), value=positions.max() + 1)
     marker = tokenizer.encode("</latent>")
-    answer = [*tokenizer.encode(" " + loader.corpus[micro.examples[b]].answer), stock.generation_config.eos_token_id]
-    z, states = oracle(text_model, prompt, model.embed(torch.tensor([marker + answer[:-1]])), positions, model.T)
+    answer = [*tokenizer.encode(spoken(loader, micro.examples[b])), stock.generation_config.eos_token_id]
+
+    def text_pass(inputs_embeds, **options):  # with Qwen3-VL's deepstack, as the stock model hands it over
+        if seen.get("deepstack_visual_embeds"):
+            is_image = F.pad(seen["visual_pos_masks"], (0, inputs_embeds.shape[1] - inputs.input_ids.shape[1]))
+            options |= {"visual_pos_masks": is_image, "deepstack_visual_embeds": seen["deepstack_visual_embeds"]}
+        return text_model(inputs_embeds=inputs_embeds, **options)
+
+    z, states = oracle(text_pass, prompt, model.embed(torch.tensor([marker + answer[:-1]])), positions, model.T)
     loss = F.cross_entropy(stock.lm_head(states[0, -len(answer) :]), torch.tensor(answer))
 
     beta_s, beta_o, y = (target[b] for target in micro.targets)
@@ -271,13 +284,13 @@ def test_a_painted_box_lights_exactly_its_tokens(base):
         images[which].paste("white", box)
         pictures = [prompter.picture(image) for image in images]
         painted = torch.cat([brightness(picture, prompter.qwen) for picture in pictures]) > 0
-        assert box_tokens(Object("box", box, which), sizes, pictures).tolist() == painted.tolist()
+        assert box_tokens(Object("box", box, which), sizes, [p.grid for p in pictures]).tolist() == painted.tolist()
 
 
 def test_beta_is_uniform_over_the_box_and_an_edge_on_a_border_adds_no_token(qwen, examples):
     loader = make_loader(qwen, examples)
     picture = loader.prompter.picture(Image.new("RGB", (112, 56)))  # 2 rows of 4 tokens
-    assert box_tokens(Object("", (28, 0, 84, 28)), [(112, 56)], [picture]).nonzero()[0].tolist() == [1, 2]
+    assert box_tokens(Object("", (28, 0, 84, 28)), [(112, 56)], [picture.grid]).nonzero()[0].tolist() == [1, 2]
     (micro,) = loader.micro_batches([0], "")
     for beta in (*micro.targets.beta_s[0], *micro.targets.beta_o[0]):
         assert beta[beta > 0].tolist() == pytest.approx([1 / (beta > 0).sum().item()] * (beta > 0).sum().item())
@@ -285,10 +298,10 @@ def test_beta_is_uniform_over_the_box_and_an_edge_on_a_border_adds_no_token(qwen
 
 
 def test_targets_are_sampled_without_replacement_and_start_over():
-    draws = [sample_targets("abc", 7, random.Random(seed)) for seed in range(50)]
+    draws = [choose("abc", 7, "sample", random.Random(seed)) for seed in range(50)]
     assert all(len(draw) == 7 and sorted(draw[:3]) == sorted(draw[3:6]) == ["a", "b", "c"] for draw in draws)
     assert {draw[0] for draw in draws} == {"a", "b", "c"}
-    assert sample_targets([], 4, random.Random(0)) == []
+    assert choose([], 4, "sample", random.Random(0)) == []
 
 
 # Saving

@@ -69,7 +69,7 @@ def check(reply: str, scene: Scene, model: str) -> Asked:
         if written["status"] != "ok":
             raise Drop("the writer declined")
         question, answer = written["question"].strip(), written["answer"].strip()
-        targets: list[Triplet] = list(dict.fromkeys((str(s), r, str(o)) for s, r, o in written["targets"]))
+        targets: list[Triplet] = list(dict.fromkeys((str(s), str(r), str(o)) for s, r, o in written["targets"]))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise Drop("a reply that is not the JSON asked for") from None
     facts = {*scene.relations, *((id, HAS_ATTRIBUTE, a) for id, o in scene.objects.items() for a in o.attributes)}

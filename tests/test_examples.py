@@ -56,6 +56,12 @@ def test_targets_are_derived_from_anchors(question, answer, targets):
     assert parse(question=question, answer=answer).targets == targets
 
 
+def test_of_several_edges_the_one_between_two_anchors_is_meant():
+    relations = [["a", "left of", "b"], ["a", "left of", "c"], ["c", "near", "a"]]
+    assert parse(question="Is the cup left of the lamp?", relations=relations).targets == [("a", "left of", "c")]
+    assert parse(question="Cup or lamp?", relations=relations).targets == [("a", "left of", "c"), ("c", "near", "a")]
+
+
 def test_given_targets_are_kept_even_when_empty():
     assert parse(targets=[]).targets == []
     example = parse(targets=[["a", "On", "b"], ["a", "has attribute", "red"]])
@@ -160,6 +166,16 @@ def test_no_image_is_on_both_sides_of_the_split_even_as_a_copy(tmp_path):
     assert unseen and not seen & unseen
 
 
+def test_examples_that_name_one_photo_are_held_out_together(tmp_path):
+    for i in range(100):
+        Image.new("RGB", (8, 8), (i, 0, 0)).save(tmp_path / f"{i}.png")
+    records = [
+        {"id": i, "images": [f"{i}.png"], "question": "?", "answer": "a", "photos": [i % 25]} for i in range(100)
+    ]
+    train, held = Corpus(write_lines(tmp_path / "e.jsonl", records)).split(500)
+    assert len(held) == 20 and not {i % 25 for i in train} & {i % 25 for i in held}
+
+
 def test_copied_examples_read_the_same_from_another_folder(examples, tmp_path):
     source = Corpus(os.path.relpath(examples))
     source.copy([1, 2], tmp_path / "copy.jsonl")
@@ -233,7 +249,14 @@ def test_an_example_past_the_token_limit_is_refused_and_one_below_it_is_not(qwen
         make_loader(qwen, file).check_lengths()
 
 
+def test_a_template_that_thinks_before_it_answers_is_refused(qwen3, tmp_path):
+    template = shutil.copytree(qwen3, tmp_path / "model") / "chat_template.jinja"
+    template.write_text(template.read_text().replace("assistant\n{% endif", "assistant\n<think>\n{% endif"))
+    with pytest.raises(UserError, match="use an Instruct model"):
+        Prompter(str(template.parent), "sft", 4, 24)
+
+
 def test_another_backbone_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llava"}')
-    with pytest.raises(UserError, match="a llava model; the backbones are Qwen2.5-VL and SmolVLM"):
+    with pytest.raises(UserError, match="a llava model; the backbones are Qwen2.5-VL, Qwen3-VL and SmolVLM"):
         Prompter(str(tmp_path), "sft", 4, 24)

@@ -122,7 +122,11 @@ def test_every_example_weighs_the_same_at_any_budget(qwen, examples, budget):
         return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
 
     def plain_mean(loader, engine):
-        (torch.cat([train.example_losses(engine, m) for m in loader.training_step(0)], dim=1).sum(0).mean()).backward()
+        (
+            torch.cat([train.example_losses(engine, m, loader.config) for m in loader.training_step(0)], dim=1)
+            .sum(0)
+            .mean()
+        ).backward()
 
     ours = gradient(budget, lambda loader, e: train.run_batch(e, loader, loader.training_step(0), loader.config))
     theirs = gradient(1, plain_mean)

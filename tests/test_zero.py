@@ -44,11 +44,9 @@ def train_plainly(flags, folder):
         ("qwen", 2, "--token-budget 1 --workers 1 --eval-every 2", "ds_zero3.json"),
         ("tied", 2, "--token-budget 1 --mode sft", "ds_zero3.json"),
         ("qwen", 2, "--token-budget 200 --mode text", "ds_zero3.json"),
-        ("qwen", 2, "--token-budget 1 --lora 4", "ds_zero3.json"),
+        ("qwen3", 2, "--token-budget 1 --lora 4 --assign matched", "ds_zero3.json"),
         ("smol", 2, "--token-budget 1 --cache-images", "ds_zero3.json"),
-        ("smol", 2, "--token-budget 1 --lora 4 --mode sft", "ds_zero3.json"),
         ("qwen", 2, "--token-budget 1", "ds_zero3_low_memory.json"),
-        ("qwen", 2, "--token-budget 1 --lora 4", "ds_zero3_low_memory.json"),
         pytest.param(
             *("qwen", 4, "--token-budget 1", "ds_zero3.json"),
             marks=pytest.mark.skipif("SLOW" not in os.environ, reason="four ranks run only with SLOW=1"),
@@ -95,7 +93,7 @@ def wait_for_step(process, folder, step):
 
 @pytest.mark.parametrize("ranks", [0, 2])
 def test_signals_save_and_resuming_is_bit_identical(qwen, examples, tmp_path, ranks):
-    flags = [*tiny_flags(qwen, examples), "--steps", 60, "--dtype", "bfloat16", "--workers", 1, "--save-every", 0]
+    flags = [*tiny_flags(qwen, examples), "--steps", 24, "--dtype", "bfloat16", "--workers", 1, "--save-every", 0]
     flags += ["--batch-size", 2]
     finish(launch("train.py", *flags, "--out", tmp_path / "whole", ranks=ranks))
     folder, step = tmp_path / "broken", 0

@@ -1,0 +1,64 @@
+"""--assign, and the ablations' report."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import ablate
+import ablation_report
+from assign import cheapest, choose, match
+from conftest import make_loader, make_model
+from interventions import INTERVENTIONS
+from losses import NO_TARGET, attention_loss, relation_loss
+
+
+def test_ordered_goes_through_the_targets_and_starts_over():
+    assert [choose("abc", T, "ordered", random.Random(0)) for T in (2, 4)] == [list("ab"), list("abca")]
+
+
+def fair_assignments(T, K):
+    return [picks for picks in itertools.product(range(K), repeat=T) if np.ptp(np.bincount(picks, minlength=K)) <= 1]
+
+
+@pytest.mark.parametrize(("T", "K"), itertools.product(range(1, 6), repeat=2))
+def test_matching_finds_what_trying_everything_finds(T, K):
+    for cost in np.random.default_rng(0).exponential(size=(5, T, K)) ** 3:
+        fair, picks = fair_assignments(T, K), cheapest(cost)
+        assert tuple(picks) in fair
+        assert cost[range(T), picks].sum() == pytest.approx(min(cost[range(T), other].sum() for other in fair))
+
+
+def test_matched_targets_have_the_least_loss(qwen, examples):
+    loader = make_loader(qwen, examples, assign="matched", latent_steps=2)
+    (micro,) = loader.micro_batches([0, 1, 2, 5], "")  # with 1, 2, 0 and 3 targets
+    facts = make_model(qwen, T=2)(micro.batch).facts
+
+    def loss(beta_s, beta_o, y):
+        return 2 * relation_loss(facts.log_p, y) + 0.5 * attention_loss(*facts[:2], beta_s, beta_o)
+
+    ours = loss(*match(facts, micro.targets, lambda_rel=2, lambda_attn=0.5))
+    for b, K in enumerate((micro.targets.y != NO_TARGET).sum(-1).tolist()):
+        tried = [loss(*(t[:, list(picks)] for t in micro.targets))[b] for picks in fair_assignments(2, max(K, 1))]
+        torch.testing.assert_close(ours[b], min(tried))
+
+
+def test_the_report_by_hand(tmp_path):
+    def seed(score):
+        kinds = {"attribute": 100, "relation": score, "two-hop": score, "crowded": 50, "three-hop": 10}
+        kinds |= {f"{kind} triplet_recall": value for kind, value in kinds.items()}
+        row = dict.fromkeys(("grounding", "grounding_swapped", "grounding_fixed"), 1)
+        row["subsets"] = kinds | {"counts": dict.fromkeys(kinds, 10)}
+        names = [*(f"4 {how}" for how in INTERVENTIONS), "1 none", "8 none", "16 none"]
+        return {"rate": 0.001, "losses": {200: 1.0, 400: 0.01}, "conditions": dict.fromkeys(names, row)}
+
+    results = {name: [seed(70), seed(85), seed(100)] for name in ablate.MODES | ablate.VARIANTS}
+    ablation_report.write_tables(results, tmp_path / "table.md")
+    ablation_report.draw_ablations(results, tmp_path / "picture.png")
+    # The seeds score 80, 90 and 100, and t(2) is 4.303: the half-width is 4.303 x 10 / sqrt(3).
+    assert (
+        "| ReGuLaR | 90.0 ± 24.8 | 50.0 ± 0.0 | 10.0 ± 0.0 | 0.001 | 400, 400, 400 |"
+        in (tmp_path / "table.md").read_text()
+    )

@@ -1,0 +1,252 @@
+"""The benchmarks' layouts, and published scores from other models' saved replies."""
+
+import base64
+import csv
+import json
+import shutil
+import tracemalloc
+import zipfile
+from io import BytesIO
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from PIL import Image
+
+import benchmarks
+import eval as evaluate
+from conftest import SHARED, call, finish, launch, needs_samples, read_lines, write_lines
+from errors import UserError
+
+REAL = SHARED / "benchmarks"
+
+
+def png(shade):
+    Image.new("RGB", (60, 40), (shade, 0, 0)).save(stored := BytesIO(), "PNG")
+    return stored.getvalue()
+
+
+def write_table(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+        return path
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, rows[0], delimiter="\t" if path.suffix == ".tsv" else ",")
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def kit_row(index, image, **more):
+    cell = base64.b64encode(image).decode() if isinstance(image, bytes) else image
+    options = {"A": "None", "B": "NA", "C": "", "answer": "B", "category": "single"}
+    return {"index": index, "question": "Which?", **options, "image": cell} | more
+
+
+def write_all(root):
+    """Each of the six as the hub has it, with two questions."""
+    for name in ("vstar/direct_attributes/1.png", "mmvp/MMVP Images/1.jpg", "mmvp/MMVP Images/2.jpg"):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(png(sum(name.encode()) % 256))
+    asked = {"image": "direct_attributes/1.png", "text": "Which?\n(A) x\n(B) y", "category": "direct_attributes"}
+    write_lines(root / "vstar/test_questions.jsonl", [asked | {"question_id": i, "label": "A"} for i in "01"])
+    write_table(root / "hrbench/hr_bench_4k.tsv", [kit_row(0, png(4))])
+    write_table(root / "hrbench/hr_bench_8k.tsv", [kit_row(0, png(8))])
+    asked = {"Question": "Open?", "Options": " (a) Open (b) Shut", "Correct Answer": "(b)"}
+    write_table(root / "mmvp/Questions.csv", [{"Index": i} | asked for i in (1, 2)])
+    asked = {"prompt": "Which?", "choices": ["x", "y"], "answer": "(A)", "image_3": None}
+    asked |= {f"image_{i}": {"bytes": png(i), "path": None} for i in (1, 2)}
+    write_table(root / "blink/Art_Style/val-0.parquet", [{"idx": f"val_Art_Style_{i}"} | asked for i in (1, 2)])
+    asked = {"data_id": "text_rich/1.png", "question": "?", "answer": "D", "question_image_type": "map"}
+    asked |= {f"choice_{letter}": f"{letter}{letter}" for letter in "ABCD"}
+    (root / "seed2plus").mkdir()
+    (root / "seed2plus/SEED-Bench-2-plus-text-rich.json").write_text(
+        json.dumps([asked | {"question_id": i} for i in "01"])
+    )
+    with zipfile.ZipFile(root / "seed2plus/text_rich.zip", "w") as archive:
+        archive.writestr("text_rich/1.png", png(9))
+    asked = {
+        "category": "VS",
+        "subcategory": "map",
+        "set_id": "0",
+        "question_id": "0",
+        "question": "?",
+        "gt_answer": "1",
+    }
+    for split, visual, image in (("image", "1", {"bytes": png(7)}), ("non_image", "0", None)):
+        row = asked | {"visual_input": visual, "figure_id": visual, "image": image}
+        write_table(root / f"hallusionbench/data/{split}-0.parquet", [row])
+    return root
+
+
+@pytest.fixture
+def scored(tmp_path, capsys):
+    def score(benchmark, data, replies, *flags):
+        pairs = replies.items() if isinstance(replies, dict) else replies
+        file = write_lines(tmp_path / "replies.jsonl", [{"id": id, "prediction": reply} for id, reply in pairs])
+        call(evaluate, "--benchmark", benchmark, "--data", data, "--predictions", file, "--json", *flags)
+        return json.loads(capsys.readouterr().out)
+
+    return score
+
+
+def test_each_layout_gives_its_images_and_answers(tmp_path):
+    write_all(tmp_path)
+    read = {name: benchmarks.read(name, tmp_path / name, images=True) for name in benchmarks.PAPER}
+    shades = {name: [[Image.open(i).getpixel((0, 0))[0] for i in q.images] for q in read[name]] for name in read}
+    assert [shades[name] for name in ("hrbench", "blink", "seed2plus", "hallusionbench")] == [
+        [[4], [8]],
+        [[1, 2], [1, 2]],
+        [[9], [9]],
+        [[7], []],
+    ]
+    assert [questions[0].answer for questions in read.values()] == ["A", "B", "B", "A", "D", "yes"]
+    assert [q.key for q in read["hrbench"]] == ["4k/0", "8k/0"] and len({q.unit for q in read["hrbench"]}) == 1
+    assert (
+        read["mmvp"][0].text
+        == "Open?\n(A) Open\n(B) Shut\nAnswer with the option's letter from the given choices directly."
+    )
+
+
+@pytest.mark.parametrize("suffix", [".tsv", ".parquet"])
+def test_vlmevalkits_cells(tmp_path, suffix):
+    both = str([base64.b64encode(png(shade)).decode() for shade in (5, 6)])
+    rows = [kit_row(1_000_001, "1", hint="Look."), kit_row(1, png(3), hint=""), kit_row(2, both, hint="")]
+    first, second, third = benchmarks.read("tsv", write_table(tmp_path / f"x{suffix}", rows), images=True)
+    assert first.options == {"A": "None", "B": "NA"} and first.text.startswith("Look.\nWhich?\n(A) None")
+    assert (first.images, first.unit) == (second.images, second.unit)
+    assert [path.read_bytes() for path in third.images] == [png(5), png(6)]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"answer": "C"}, "is not one of two or more options"),
+        ({"index": 1}, "also at .*line 2"),
+        ({"image": "7"}, "no row of that index"),
+        ({"image": "A" * 65}, "not base64"),
+        ({"image": "[" + "A" * 70 + "]"}, "not a list"),
+        ({"question": " "}, "not empty"),
+    ],
+)
+def test_a_bad_row_is_named(tmp_path, change, cause):
+    with pytest.raises(UserError, match=f"x.tsv, line 3: .*{cause}"):
+        benchmarks.read("tsv", write_table(tmp_path / "x.tsv", [kit_row(1, png(1)), kit_row(2, "1") | change]), True)
+
+
+def test_a_wrong_folder_names_the_file_that_was_expected(tmp_path):
+    for name in benchmarks.PAPER:
+        with pytest.raises(UserError, match=r"not a folder that holds .*\.(json|csv|parquet)"):
+            benchmarks.read(name, tmp_path, images=True)
+
+
+def test_a_large_table_is_streamed(tmp_path):
+    path = write_table(tmp_path / "x.tsv", [kit_row(i, bytes([i]) * 300_000) for i in range(100)])
+    tracemalloc.start()
+    questions, peak = benchmarks.read("tsv", path, images=True), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(questions) == 100 and peak < path.stat().st_size / 5
+
+
+def test_all_six_from_a_local_copy_of_the_hub(qwen, tmp_path, monkeypatch):
+    write_all(tmp_path)
+    for name, benchmark in benchmarks.PAPER.items():
+        repository = tmp_path / "hub" / f"datasets--{benchmark.hub.replace('/', '--')}"
+        shutil.copytree(tmp_path / name, repository / "snapshots" / ("0" * 40))
+        (repository / "refs").mkdir()
+        (repository / "refs/main").write_text("0" * 40)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    out, _ = finish(launch("eval.py", "--checkpoint", qwen, "--benchmark", "all", "--max-new-tokens", 2, cwd=tmp_path))
+    assert out.count("PARTIAL, 2 of") == 6 and out.endswith("none: partial\n")
+
+
+def test_the_mean_is_of_whole_runs_only(qwen, tmp_path, monkeypatch, capsys):
+    flags = ["--checkpoint", qwen, "--benchmark", "all", "--data", write_all(tmp_path), "--out", tmp_path / "out"]
+    for name, benchmark in benchmarks.PAPER.items():
+        monkeypatch.setitem(benchmarks.BENCHMARKS, name, benchmark._replace(size=2))
+    call(evaluate, *flags, "--max-new-tokens", 1, "--json")
+    capsys.readouterr()
+    for path in (tmp_path / "out").glob("*-mmvp-*.jsonl"):
+        write_lines(path, [record | {"right": True} for record in read_lines(path)])
+    call(evaluate, *flags, "--max-new-tokens", 1, "--json")
+    result = json.loads(capsys.readouterr().out)
+    accuracies = [one["accuracy"] for one in result["benchmarks"].values()]
+    assert accuracies[2] == 100 and result["mean"] == pytest.approx(sum(accuracies) / 6, abs=1e-3)
+    call(evaluate, *flags, "--max-new-tokens", 1, "--json", "--limit", 1)
+    assert json.loads(capsys.readouterr().out)["mean"] is None
+
+
+def test_saved_replies_with_missing_repeated_and_unknown_ids(tmp_path, scored):
+    data = write_table(tmp_path / "x.tsv", [kit_row(i, "no image") for i in range(4)])
+    result = scored("tsv", data, [(0, "B"), (1, "B"), (1, "B"), (2, "B"), (2, "A"), (9, "B")])
+    assert (result["missing"], result["repeated"], result["unknown"]) == (["3"], ["1", "2"], ["9"])
+    assert (result["accuracy"], result["counts"]["accuracy"], result["unreadable"]) == (66.6667, 3, 1)
+    assert result["partial"]
+
+
+def test_replies_to_both_of_hrbenchs_files_must_say_which(tmp_path, scored):
+    with pytest.raises(UserError, match='line 1: needs "part"'):
+        scored("hrbench", write_all(tmp_path) / "hrbench", {0: "B"})
+
+
+@needs_samples
+@pytest.mark.parametrize(
+    ("model", "official", "right"),
+    [("GPT4o", 60.04, 1139), ("QwenVLMax", 40.28, 751), ("llava_v1.5_13b", 42.66, 805), ("llava-v1.6-34b", 46.80, 878)],
+)
+def test_blinks_published_scores(scored, model, official, right):
+    result = scored(
+        "blink", REAL / "blink", json.loads((REAL / f"blink/outputs/val_predictions/{model}.json").read_text())
+    )
+    assert (round(result["task_mean"], 2), result["accuracy"]) == (official, round(100 * right / 1901, 4))
+    assert not result["partial"] and len(result["subsets"]["counts"]) == 14
+
+
+@needs_samples
+@pytest.mark.parametrize(
+    ("model", "scores"), [("13b", [58.0442, 28.6127, 28.1319]), ("8b", [52.2608, 22.2543, 20.6593])]
+)
+def test_hallusionbenchs_published_scores(scored, model, scores):
+    saved = read_lines(REAL / f"hallusionbench/outputs/vila_{model}_HallusionBench.jsonl")
+    result = scored("hallusionbench", REAL / "hallusionbench", {row["index"]: row["prediction"] for row in saved})
+    assert [result[name] for name in ("aAcc", "fAcc", "qAcc")] == scores
+    assert [result["counts"][name] for name in ("aAcc", "fAcc", "qAcc")] == [951, 346, 455]
+    assert result["partial"] and len(result["missing"]) == 178
+
+
+@needs_samples
+def test_vstars_published_score(scored):
+    # The saved run gives a place in its own list of sentences, where 0 is right. The official options are shuffled.
+    saved = json.loads((REAL / "vstar/outputs/seal_eval_result_from_paper.json").read_text())
+    chosen = {f"{kind}/{row['image']}": row["option_chosen"] for kind, rows in saved.items() for row in rows}
+    replies = {}
+    for row in read_lines(REAL / "vstar/test_questions.jsonl"):
+        replies[row["question_id"]] = "AB"[row["label"] == "A"] if chosen[row["image"]] else row["label"]
+    result = scored("vstar", REAL / "vstar", replies)
+    figures = result["accuracy"], result["subsets"]["direct_attributes"], result["subsets"]["relative_position"]
+    assert [round(figure, 2) for figure in figures] == [75.39, 74.78, 76.32] and not result["partial"]
+
+
+@needs_samples
+def test_hrbenchs_score_from_a_saved_run(scored):
+    saved = read_lines(REAL / "hrbench/outputs/llava-v1.5-7b_hr_4k_baseline.jsonl")
+    result = scored(
+        "hrbench", REAL / "hrbench", {row["index"] + k: row["output"][k] for row in saved for k in range(4)}
+    )
+    assert [result["subsets"][name] for name in ("4k", "single", "cross")] == [37.125, 39.25, 35]
+    assert result["accuracy"] == 37.125 and result["partial"]
+
+
+@needs_samples
+def test_one_constant_answer_gets_half_of_mmvp_and_no_pair(scored):
+    result = scored("mmvp", REAL / "mmvp", dict.fromkeys(range(1, 301), "(a)"))
+    assert (result["accuracy"], result["pair_accuracy"], result["counts"]["pair_accuracy"]) == (50, 0, 150)
+
+
+@needs_samples
+def test_the_real_seed_and_blink_records_read():
+    (seed,), blink = (benchmarks.read(name, REAL / name, images=True) for name in ("seed2plus", "blink"))
+    assert (seed.options["D"], seed.answer, seed.subsets) == ("8,950", "D", ("chart",))
+    assert (len(blink), sum(len(q.images) for q in blink)) == (36, 60)

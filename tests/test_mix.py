@@ -1,0 +1,154 @@
+"""prepare.py mix and show."""
+
+import json
+import random
+from collections import Counter
+from io import BytesIO
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+from PIL import Image
+
+import prepare
+from conftest import SHARED, call, needs_samples, read_lines, write_lines
+from copies import SAME, signature, stack
+from corpus import Corpus
+from errors import UserError
+from mix import make_multiple_choice, quotas
+from options import Options
+from scene import BRIEFLY
+
+
+def photo(number, size=(96, 64)):
+    pixels = np.random.default_rng(number).integers(0, 256, (6, 6, 3), dtype=np.uint8)
+    return Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC)
+
+
+def example(source, number, answer="red", question="What color is the cup?", **more):
+    objects = [{"id": id, "name": name, "box": [0, 0, 9, 9]} for id, name in (("a", "cup"), ("b", "desk"))]
+    asked = {"question": f"{question}\n{BRIEFLY}", "answer": answer, "objects": objects, "targets": [["a", "on", "b"]]}
+    return {"id": f"{source}-{number}", "images": [f"{source}-{number}.jpg"], "source": source, **asked} | more
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    """Photos 0 to 99 in GQA; 50 to 99 again, smaller, in VSR; and 0 to 9 as other pixels but the same ids in PSG."""
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "data").mkdir()
+    for source, numbers, size in (
+        ("gqa", range(100), (96, 64)),
+        ("vsr", range(50, 100), (48, 40)),
+        ("psg", range(10), (96, 64)),
+    ):
+        records = []
+        for n in numbers:
+            photo(n + 1000 * (source == "psg"), size).save(folder / f"{source}-{n}.jpg")
+            photos = {"gqa": [f"vg:{n}"], "vsr": [f"coco:{n}"], "psg": [f"vg:{n}", f"coco:{n}"]}[source]
+            relation = {"gqa": "on top of", "vsr": "ON", "psg": "on"}[source]
+            records.append(example(source, n, photos=photos, targets=[["a", relation, "b"]]))
+        write_lines(folder / f"{source}.jsonl", records)
+    photo(20, (200, 130)).save(folder / "test.jpg")
+    (folder / "vsr.evaluation.json").write_text(json.dumps({"coco:3": None, "coco:777": "test.jpg"}))
+    return folder
+
+
+def mixed(data, *flags):
+    call(prepare, "mix", *flags)
+    return [read_lines(data / name) for name in ("train.jsonl", "train_held_out.jsonl")]
+
+
+def numbers(records):
+    return {int(record["id"].split("-")[1]) for record in records}
+
+
+def test_the_papers_proportions(data, capsys):
+    assert sum(quotas(351_139).values()) == 351_139
+    training, _ = mixed(data, "--size", 117, "--held-out", 0)
+    assert Counter(record["source"] for record in training) == {"gqa": 84, "psg": 2, "vsr": 1}
+    assert "openimages: 0 of 16, 16 short" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_photo_is_on_both_sides_in_any_source(data, seed):
+    training, held = mixed(data, "--seed", seed)
+    assert len(held) == 15 and not numbers(training) & numbers(held)
+    corpus = Corpus(data / "train.jsonl")
+    assert corpus.relations == ["on"]
+    first, second = (numbers(training[i] for i in side) for side in corpus.split(500))  # train.py's own split too
+    assert second and not first & second
+    assert mixed(data, "--seed", seed) == [training, held]
+
+
+def test_evaluation_photos_stay_out_by_id_and_by_pixels(data):
+    assert set(range(100)) - numbers(sum(mixed(data), [])) == {3, 20}
+    (data / "vsr.evaluation.json").unlink()
+    with pytest.raises(UserError, match="only `prepare.py vsr` can list"):
+        mixed(data)
+    assert len(sum(mixed(data, "--keep-evaluation-images"), [])) == 160
+
+
+def test_exclude_finds_resized_copies_in_files_and_tables(data, tmp_path):
+    (benchmark := tmp_path / "benchmark").mkdir()
+    with pytest.raises(UserError, match="holds no image"):
+        mixed(data, "--exclude", benchmark)
+    photo(60, (300, 300)).save(benchmark / "x.png")
+    photo(30, (40, 30)).save(stored := BytesIO(), "JPEG", quality=50)
+    pyarrow.parquet.write_table(pyarrow.table({"image_1": [{"bytes": stored.getvalue()}]}), benchmark / "x.parquet")
+    assert set(range(100)) - numbers(sum(mixed(data, "--exclude", benchmark), [])) == {3, 20, 30, 60}
+
+
+def test_ones_own_file_is_taken_whole_and_never_replaced(data):
+    write_lines(data / "mine.jsonl", [{"id": i, "images": [], "question": "Q", "answer": 1} for i in range(7)])
+    assert len(mixed(data, data / "mine.jsonl", "--size", 1)[0]) == 7
+    with pytest.raises(UserError, match="not one of those that are read"):
+        mixed(data, data / "mine.jsonl", "--out", data / "mine.jsonl")
+
+
+def test_lettered_options_hold_the_answer_once_in_any_place():
+    answers = [random.Random(i).choice(["red", "blue", "green", "white", "black"]) for i in range(1000)]
+    records = [example("gqa", i, answer) for i, answer in enumerate(answers)]
+    assert make_multiple_choice(records, 0.8, random.Random(0)) == 800
+    letters = Counter(record["answer"] for record in records)
+    assert all(160 < letters[letter] < 240 for letter in "ABCD")
+    for record, answer in zip(records, answers, strict=True):
+        if record["answer"] != answer:
+            options = dict(line.split() for line in record["question"].splitlines()[1:-1])
+            assert options[f"({record['answer']})"] == answer and len(set(options.values())) == 4
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "allowed"),
+    [
+        ("Is it red?", "yes", {"no"}),
+        ("Is the white cup red or blue?", "red", {"blue"}),
+        ("How many?", "0", {"1", "2", "3"}),
+        ("Which image?", "the first image", {"the second image"}),
+        ("What is on the mat?", "man", {"dog", "hot stove"}),  # not the boy, nor the desk that is in the example
+        ("Why?", "because", set()),
+    ],
+)
+def test_wrong_options_are_of_the_answers_sort(question, answer, allowed):
+    others = [example("gqa", 0, word, "What is on the sofa?") for word in ("boy", "dog", "hot stove", "desk", "red")]
+    record = example("gqa", 0, answer, question, images=["a", "b"])
+    assert set(Options([record, *others]).wrong(record, random.Random(0))) == allowed
+
+
+def test_show_counts_and_draws(data, capsys):
+    call(prepare, "show", data / "psg.jsonl")
+    assert "10 examples\n       10  psg\ntargets, by relation\n       10  on" in capsys.readouterr().out
+    assert np.asarray(Image.open(data / "psg.sheet.png")).std() > 10
+
+
+@needs_samples
+def test_real_photos_match_their_small_copies_and_not_each_other():
+    def copy(path):
+        Image.open(path).convert("RGB").resize((112, 112)).save(stored := BytesIO(), "JPEG", quality=40)
+        return stored
+
+    paths = sorted((SHARED / "sources/gqa/images").iterdir())
+    alike = stack(map(signature, paths)) @ stack(signature(copy(path)) for path in paths).T
+    others = (alike - 2 * np.eye(len(paths))).max()
+    print(alike.diagonal().min(), others)
+    assert others < SAME <= alike.diagonal().min()

@@ -1,0 +1,139 @@
+"""Reading a reply, and the intervals."""
+
+import json
+import random
+from collections import Counter
+
+import pytest
+from scipy.stats import binomtest
+
+from conftest import SHARED, needs_samples
+from intervals import difference, mean, share
+from replies import after_rationale, read_choice, read_yes_no, same_answer
+
+PETS = {"A": "red cat", "B": "dog", "C": "dark red cat", "D": "None"}
+
+
+@pytest.mark.parametrize(
+    ("letter", "replies"),
+    [
+        ("B", ["B", "b", "(B)", "(b)", "B.", "B) dog", " **B**\n", "<s> B", "Answer: B", "The answer is B", "[B]"]),
+        ("B", ["The answer is (B).", "The correct option is:\n\n(B) dog", "I choose B.", "B is correct.", "Option B"]),
+        ("B", ["dog", "A dog.", "A dog is on the mat.", "A small one, I think. It is a dog.", "B. It is no red cat."]),
+        ("B", ["(A) is wrong. The answer is B.", "The answer is B, because it barks.", "(A) red cat? No. Answer: B"]),
+        ("A", ["A", "a.", "A: red cat", "The answer is A.", "The answer is A because it purrs.", "It is a red cat."]),
+        ("C", ["A dark red cat is there.", "Dark red cat"]),
+        ("D", ["None", "none."]),
+        (None, ["", "E", "(Z)", "A bird sits there.", "The answer is a bird.", "Based on it, I cannot tell.", "AB"]),
+        (None, ["A or B", "(A) or (B)", "A, B", "A and B", "A/B", "The answer is A or B.", "A red cat and a dog."]),
+        (None, ["Not B.", "It is not a dog.", "It isn't (B).", "(B) is not right.", "There is no dog.", "Is it (B)?"]),
+        (None, ["(A) dog", "(A) red cat\n(B) dog", "The answer is A. No, the answer is B.", "Vitamin B helps."]),
+    ],
+)
+def test_a_choice_is_read_or_refused(letter, replies):
+    assert {reply: read_choice(reply, PETS) for reply in replies} == dict.fromkeys(replies, letter)
+
+
+@pytest.mark.parametrize(
+    ("options", "reply", "letter"),
+    [
+        (["A is closer", "B is closer"], "A is closer.", "A"),
+        (["Point A", "Point B"], "The point is Point B.", "B"),
+        (["Point A", "Point B"], "There is a point.", None),
+        (["2", "12", "2.5"], "There are 12.", "B"),
+        (["C#", "C++"], "C++", "B"),
+        (["same", "same"], "same", None),
+        (["yes", "no"], "No, it is behind.", "B"),
+        (["yes", "no"], "Her eyes are shut.", None),
+        (["Yes", "No"], "It is not.", None),
+    ],
+)
+def test_an_option_is_known_by_its_text(options, reply, letter):
+    assert read_choice(reply, dict(zip("ABC", options, strict=False))) == letter
+
+
+def test_yes_and_no_are_whole_words():
+    replies = ["Yes.", "no, it isn't", "not", "eyes", "I know nothing", "Yes and no", "a no-fly zone", ""]
+    assert list(map(read_yes_no, replies)) == ["yes", "no", *[None] * 6]
+
+
+def test_only_what_follows_a_rationale_counts():
+    replies = ["<think>dog-on-mat</think> A", "<think>dog-on-mat; dog", "dog"]
+    assert list(map(after_rationale, replies)) == [" A", "", "dog"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer", "same"),
+    [
+        ("The Table.", "table", True),
+        ("a t-shirt!", "T shirt", True),
+        ("man's", "mans", True),
+        ("(A)", "a", True),
+        ("1,000.", "1000", True),
+        ("the", "A", False),
+        ("", "?", False),
+        ("3.5", "35", False),
+        ("-1", "1", False),
+        ("not red", "red", False),
+    ],
+)
+def test_answers_match_apart_from_case_articles_and_punctuation(reply, answer, same):
+    assert same_answer(reply, answer) == same
+
+
+@needs_samples
+def test_our_reading_of_blinks_raw_replies_rarely_picks_another_option_than_the_published_one():
+    # The sample lacks most questions, but in every task except counting all have the same options.
+    images, points = [f"the {n} image" for n in ("first", "second", "third", "fourth")], [f"Point {x}" for x in "ABCD"]
+    options = dict.fromkeys(("Art_Style", "Jigsaw", "Visual_Similarity"), images[1:3])
+    options |= {f"{kind}_Correspondence": points for kind in ("Functional", "Semantic", "Visual")}
+    options |= {"Counting": [""] * 4, "Forensic_Detection": images, "IQ_Test": [f"picture {x}" for x in "ABCD"]}
+    options |= {"Multi-view_Reasoning": ["left", "right"], "Object_Localization": ["Box A", "Box B"]}
+    options |= {"Relative_Depth": ["A is closer", "B is closer"], "Spatial_Relation": ["yes", "no"]}
+    options |= {"Relative_Reflectance": ["A is darker", "B is darker", "About the same"]}
+    total = Counter()
+    for model in sorted((SHARED / "benchmarks/blink/outputs/raw").iterdir()):
+        count = Counter()
+        for record in (record for path in model.iterdir() for record in json.loads(path.read_bytes())["val"]):
+            texts = options[record["idx"][4:].rpartition("_")[0]]
+            ours = read_choice(record["full_prediction"], dict(zip("ABCD", texts, strict=False)))
+            theirs = None if record["prediction"] == "(Z)" else record["prediction"][1]
+            count["agree" if ours == theirs else "differ" if ours and theirs else "we alone" if ours else "unread"] += 1
+        print(model.name, dict(count))
+        total += count
+    assert total.total() == 4 * 1901 and total["differ"] + total["we alone"] < 0.01 * total.total()
+    assert total["agree"] > 0.95 * total.total()
+
+
+@pytest.mark.parametrize(("right", "n"), [(144, 191), (0, 10), (10, 10), (1, 2), (1, 1)])
+def test_independent_questions_get_wilsons_interval(right, n):
+    expected = binomtest(right, n).proportion_ci(method="wilson")
+    figure = share([i < right for i in range(n)], list(map(str, range(n))))
+    assert figure == pytest.approx((100 * right / n, n, 100 * expected.low, 100 * expected.high), abs=1e-4)
+
+
+def test_asking_each_question_four_times_does_not_narrow_the_interval():
+    right, units = [i < 30 for i in range(100)], list(map(str, range(100)))
+    assert share(right * 4, units * 4)[2:] == pytest.approx(share(right, units)[2:])
+
+
+def test_the_paired_interval_by_hand():
+    # Agresti and Min: 9 gained, 3 lost, 50 in all. (9.5 - 3.5) / 52 ± 1.96 sqrt(13 - 36 / 52) / 52.
+    a, b = [False] * 9 + [True] * 41, [True] * 9 + [False] * 3 + [True] * 38
+    assert difference(a, b, list(map(str, range(50)))) == pytest.approx((12, 50, -1.685, 24.762), abs=2e-3)
+
+
+def test_the_intervals_cover_the_truth_about_95_times_in_100():
+    rng, covered = random.Random(0), Counter()
+    for _ in range(600):
+        units = [str(i // 4) for i in range(240)]
+        chance = {unit: rng.choice([0.2, 0.9]) for unit in units}
+        a, b = ([rng.random() < chance[unit] + gain for unit in units] for gain in (0, 0.1))
+        both = mean([share(a[:120], units[:120]), share(b[120:], units[120:])])
+        for name, figure, truth in (
+            ("share", share(a, units), 55),
+            ("gain", difference(a, b, units), 10),
+            ("mean", both, 60),
+        ):
+            covered[name] += figure.low <= truth <= figure.high
+    assert all(0.92 < count / 600 < 0.98 for count in covered.values()), covered

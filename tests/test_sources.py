@@ -1,0 +1,324 @@
+"""The seven converters: on small files made here, and on samples of the real ones."""
+
+import json
+import shutil
+from collections import Counter
+
+import pytest
+from PIL import Image
+
+import prepare
+import source_clevr
+import source_gqa
+import train
+from conftest import SHARED, call, metrics_of, needs_samples, read_lines, tiny_flags, write_lines
+from convert import SOURCES
+from corpus import Corpus
+from errors import UserError
+from example import HAS_ATTRIBUTE, Object, find_anchors
+from records import json_dict, json_list
+from scene import Job, Scene, tidy_relation
+from templates import candidates, write_questions
+
+REAL = SHARED / "sources"
+
+
+def blank(path, size=(100, 50)):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", size, "white").save(path)
+
+
+def convert(source, root, out, *flags):
+    call(prepare, source, "--root", root, "--out", out, *flags)
+    return list(Corpus(out))
+
+
+def facts(example):
+    return [(s.name, r, o.name) for r, (s, o) in ((t[1], example.roles(t)) for t in example.targets)]
+
+
+@pytest.fixture
+def gqa_root(tmp_path):
+    def thing(name, x, w, *edges):
+        relations = [{"name": name, "object": other} for name, other in edges]
+        return {"name": name, "x": x, "y": 5, "w": w, "h": 20, "attributes": ["red"], "relations": relations}
+
+    def question(image="7", program=(), **more):
+        steps = [{"operation": op, "argument": a, "dependencies": [i - 1][:i]} for i, (op, a) in enumerate(program)]
+        return {"imageId": image, "question": "What is the cup on?", "answer": "desk", "semantic": steps} | more
+
+    objects = {
+        "1": thing("cup", 10, 20, ("on", "3"), ("on", "1"), ("to the left of", "2"), ("near", "4")),
+        "2": thing("cup", 40, 20, ("on", "3")),
+        "3": thing("desk", 50, 500),
+        "4": thing("speck", 10, 0),
+    }
+    questions = {
+        "01": question(program=[("select", "cup (2) "), ("relate", "_,on,o (3)"), ("query", "name")]),
+        "02": question(program=[("select", "desk (3)"), ("choose rel", "cup,on|under,s (1)")]),
+        "03": question(),
+        "04": question(image="8"),
+        "05": {"imageId": "7"},
+    }
+    (tmp_path / "images").mkdir()
+    Image.new("RGB", (100, 50)).save(tmp_path / "images/7.jpg")
+    (tmp_path / "val_sceneGraphs.json").write_text(json.dumps({"7": {"width": 100, "height": 50, "objects": objects}}))
+    (tmp_path / "val_balanced_questions.json").write_text(json.dumps(questions))
+    return tmp_path
+
+
+def test_gqa_is_anchored_by_ids_or_else_by_name(gqa_root, capsys):
+    call(prepare, "gqa", "--root", gqa_root, "--out", gqa_root / "made/gqa.jsonl")
+    assert "3 kept, with targets; 1 dropped: no image; 1 dropped: malformed record" in capsys.readouterr().out
+    made = list(Corpus(gqa_root / "made/gqa.jsonl"))
+    assert [e.targets for e in made] == [[("2", "on", "3")], [("1", "on", "3")], [("1", "on", "3"), ("2", "on", "3")]]
+    assert made[0].question == "What is the cup on?\nAnswer with a single word or phrase."
+    assert {id: o.box for id, o in made[2].objects.items()} == {
+        "1": (10, 5, 30, 25),
+        "2": (40, 5, 60, 25),
+        "3": (50, 5, 100, 25),
+    }
+
+
+def test_a_failed_conversion_says_why_and_keeps_the_old_file(gqa_root):
+    out = gqa_root / "gqa.jsonl"
+    out.write_text("old")
+    with pytest.raises(UserError, match="sceneGraphs.json: not found; the data set is at"):
+        call(prepare, "gqa", "--root", gqa_root / "images", "--generate", "--out", out)
+    questions = gqa_root / "val_balanced_questions.json"
+    questions.write_text(questions.read_text()[:-50])
+    with pytest.raises(UserError, match="val_balanced_questions.json: broken JSON"):
+        call(prepare, "gqa", "--root", gqa_root, "--out", out)
+    assert out.read_text() == "old"
+
+
+def test_all_targets_is_the_papers_rule(gqa_root):
+    made = convert("gqa", gqa_root, gqa_root / "all.jsonl", "--targets", "all")
+    assert made[0].targets == [("1", "on", "3"), ("1", "to the left of", "2"), ("2", "on", "3")]
+
+
+def test_an_image_that_would_misplace_the_boxes_is_dropped(gqa_root, tmp_path_factory):
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    for size, options, cause in (((100, 50), {"exif": exif}, "stored turned"), ((50, 25), {}, "no usable scene graph")):
+        root = shutil.copytree(gqa_root, tmp_path_factory.mktemp("gqa"), dirs_exist_ok=True)
+        Image.new("RGB", size).save(root / "images/7.jpg", **options)
+        with pytest.raises(UserError, match=f"no usable question .*{cause}"):
+            convert("gqa", root, root / "out.jsonl")
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_wrong_folder_says_what_was_expected_and_where_to_get_it(source, tmp_path):
+    with pytest.raises(UserError, match=r"\.(json|jsonl|csv): not found; the data set is at https://"):
+        convert(source, tmp_path, tmp_path / "out.jsonl")
+
+
+def test_open_images_by_hand(tmp_path, capsys):
+    blank(tmp_path / "train/00e1.jpg")
+    (tmp_path / "class-descriptions-boxable.csv").write_text("/g,Girl\n/w,Woman\n/b,Bat (Sports)\n")
+    (tmp_path / "oidv6-attributes-description.csv").write_text("/l,(made of)Leather\n")
+    rows = [
+        SOURCES["openimages"].HEADER,
+        "00e1,/g,/b,0,.5,0,1,.5,.9,.2,.4,holds",
+        "00e1,/w,/b,0,.51,0,1,.5,.9,.2,.4,holds",
+    ]
+    rows += ["00e1,/b,/l,.5,.9,.2,.4,.5,.9,.2,.4,is", "00e1,/b,/l,odd", "gone,/b,/l,0,1,0,1,0,1,0,1,is"]
+    (tmp_path / "oidv6-train-annotations-vrd.csv").write_text("\r\n".join(rows))
+    made = {e.question.splitlines()[0]: e for e in convert("openimages", tmp_path, tmp_path / "out.jsonl")}
+    assert "1 dropped: malformed record; 1 dropped: no image" in capsys.readouterr().out
+    assert made["What is the person holding?"].objects == {
+        "0": Object("person", (0, 0, 50, 50)),
+        "1": Object("bat", (50, 10, 90, 20), attributes=("leather",)),
+    }
+    assert made["What is the bat made of?"].answer == "leather"
+    assert {record["writer"] for record in read_lines(tmp_path / "out.jsonl")} == {"template"}
+
+
+def test_visual_genome_by_hand(tmp_path):
+    def thing(id, **more):
+        return {"object_id": id, "x": 10 * id, "y": 0, "w": 10, "h": 99} | more
+
+    on = {"predicate": "ON TOP OF", "subject": thing(3, name="cup"), "object": thing(2, names=["Desk"])}
+    qas = [
+        (1, "What is the cup on?", "The desk."),
+        (2, "What color is the cup?", "Red."),
+        (3, "Why?", "So."),
+        (4, 0, 0),
+    ]
+    files = {
+        "image_data": {"width": 100, "height": 50, "url": "x/VG_100K/5.jpg", "coco_id": 9},
+        "objects": {"objects": [thing(1, names=["cup"], merged_object_ids=[3])]},
+        "relationships": {"relationships": [on, on]},
+        "attributes": {"attributes": [thing(3, attributes=["Red "]), thing(8)]},
+        "question_answers": {"id": 5, "qas": [{"qa_id": i, "question": q, "answer": a} for i, q, a in qas]},
+    }
+    for name, entry in files.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps([{"image_id": 5} | entry]))
+    blank(tmp_path / "VG_100K_2/5.jpg")
+    first, second = convert("visualgenome", tmp_path, tmp_path / "out.jsonl")
+    assert (first.answer, first.targets, first.objects["2"].box) == ("the desk", [("1", "on", "2")], (20, 0, 30, 50))
+    assert (second.targets, second.photos) == ([("1", HAS_ATTRIBUTE, "red")], ("vg:5", "coco:9"))
+
+
+def test_vsr_keeps_false_captions_out_of_the_graph_and_test_photos_out_of_the_file(tmp_path):
+    def row(image, label):
+        blank(tmp_path / f"train2017/{image:012}.jpg")
+        return {
+            "image": f"{image:012}.jpg",
+            "caption": "The cat is on top of the dining table.",
+            "relation": "on top of",
+        } | {"label": label}
+
+    (tmp_path / "splits/random").mkdir(parents=True)
+    write_lines(tmp_path / "splits/random/train.jsonl", [row(1, 1), row(1, 0), row(2, 1), row(3, 1), ["odd"]])
+    write_lines(tmp_path / "splits/random/test.jsonl", [row(3, 0)])
+    things = [{"image_id": i, "category_id": c, "bbox": [c, 5, 20, 20]} for i in (1, 2, 2, 3) for c in (17, 67)]
+    classes = [{"id": 17, "name": "cat"}, {"id": 67, "name": "dining table"}]
+    (tmp_path / "annotations").mkdir()
+    for split, listed in (("train", things), ("val", [])):
+        (tmp_path / f"annotations/instances_{split}2017.json").write_text(
+            json.dumps({"annotations": listed, "categories": classes})
+        )
+    made = convert("vsr", tmp_path, tmp_path / "vsr.jsonl")
+    assert [(e.answer, facts(e)) for e in made] == [("yes", [("cat", "on", "dining table")]), ("no", []), ("yes", [])]
+    assert made[0].objects["s"].box == (17, 5, 37, 25)
+    assert json.loads((tmp_path / "vsr.evaluation.json").read_text()) == {"coco:3": "train2017/000000000003.jpg"}
+    with pytest.raises(UserError, match="not one of those that are read"):
+        convert("vsr", tmp_path, tmp_path / "splits/random/train.jsonl")
+
+
+def test_mgrounding_places_a_box_only_where_the_text_names_one_image(tmp_path, capsys):
+    blank(tmp_path / "a.jpg")
+    blank(tmp_path / "b.jpg", (200, 400))
+    phrase, box = (
+        "<|object_ref_start|>the first image of a cat<|object_ref_end|>",
+        "<|box_start|>(100,250),(500.5,999)<|box_end|>",
+    )
+    said = [
+        f"It's in the second image. {box}",
+        f"Image-2: {box}",
+        f"the 2th image {box}",
+        box,
+        f"image-3 {box}",
+        box * 2,
+    ]
+    turns = [{"value": text} for reply in said for text in (f"Find {phrase}.", reply)]
+    record = {"images": ["./MGrounding-630k/a.jpg", "./MGrounding-630k/b.jpg"], "conversations": turns}
+    (tmp_path / "MGrounding-630k.json").write_text(json.dumps([record, None]))
+    made = convert("mgrounding", tmp_path, tmp_path / "out.jsonl")
+    assert [(e.answer, *e.objects["0"][1:3]) for e in made] == [("the second image", (20, 100, 100.1, 399.6), 1)] * 3
+    assert "2 dropped: the box's image is not named" in capsys.readouterr().out
+
+
+def test_a_clevr_program_by_hand():
+    looks = [("cube", "large red metal"), ("sphere", "small red rubber"), ("sphere", "small blue metal")]
+    objects = {str(i): Object(name, (), attributes=tuple(words.split())) for i, (name, words) in enumerate(looks)}
+    scene = Scene("", [], objects, [("1", "left of", "0"), ("2", "left of", "0")])
+
+    def run(*steps):
+        program = [{"function": "scene", "inputs": []}]
+        for step in steps:
+            function, word, *inputs = [*step.split(), ""][:2] + step.split()[2:]
+            program.append({"type": function, "value_inputs": [word], "inputs": list(map(int, inputs)) or [-1]})
+        return source_clevr.run_program(program, scene)
+
+    cube = "filter_shape cube", "unique"
+    hop, blue, red = ("2", "left of", "0"), ("2", HAS_ATTRIBUTE, "blue"), [(id, HAS_ATTRIBUTE, "red") for id in "01"]
+    assert run(*cube, "relate left", "filter_material metal", "unique", "query_color") == ("blue", [hop, blue])
+    assert run(*cube, "same_color", "count") == ("1", red)
+    assert run(*cube, "relate right", "exist") == ("no", [("0", HAS_ATTRIBUTE, "cube")])
+    assert run("filter_color red", "filter_size small 0", "intersect - 1 2", "count")[0] == "1"
+    assert run("filter_color red", "filter_size small 0", "union - 1 2", "count")[0] == "3"
+    assert run("count", "filter_size small 0", "count", "greater_than - 1 3")[0] == "yes"
+    assert run(*cube, "query_color", "query_color - 2", "equal_color - 3 4")[0] == "yes"
+
+
+def test_relation_names_become_one_vocabulary():
+    assert {tidy_relation(name) for name in ("ON", "on top of", "on (top of)", "is on a", " on. ")} == {"on"}
+    assert {tidy_relation(name) for name in ("to the left of", "at the left side of", "left_of")} == {"left of"}
+    assert [tidy_relation(name) for name in ("wears", "a", "has attribute")] == ["wearing", "a", HAS_ATTRIBUTE]
+
+
+def test_templates_ask_only_what_has_one_answer(tmp_path):
+    objects = {
+        "m1": Object("man", (0, 0, 20, 50)),
+        "m2": Object("man", (30, 0, 50, 50)),
+        "m3": Object("man", (70, 0, 90, 50)),
+        "c1": Object("cup", (0, 0, 20, 20), attributes=("red",)),
+        "c2": Object("cup", (5, 0, 25, 20), attributes=("blue",)),
+        "t": Object("table", (0, 20, 99, 50), attributes=("wooden", "brown", "white")),
+        "p": Object("pin", (0, 0, 2, 2), attributes=("red",)),
+    }
+    relations = [("m1", "holding", "c1"), ("m2", "holding", "c2"), ("c1", "on", "t"), ("c2", "standing on", "t")]
+    blank(tmp_path / "x.png")
+    scene = Scene("", [str(tmp_path / "x.png")], objects, [*relations, ("m1", "to the left of", "t")])
+    assert {question: answer for _, question, answer, _ in candidates(scene)} == {
+        "What is the table made of?": "wood",
+        "What color is the pin?": "red",
+        "What is the leftmost man holding?": "cup",
+        "What color is the thing that the leftmost man is holding?": "red",
+        "Who is holding the red cup?": "man",
+        "Who is holding the blue cup?": "man",
+        "What is the red cup on?": "table",
+        "What is the thing that the red cup is on made of?": "wood",
+        "What is the blue cup standing on?": "table",
+        "What is the thing that the blue cup is standing on made of?": "wood",
+    }
+    assert not any("pin" in asked.question for seed in range(20) for asked in write_questions(scene, seed))
+
+
+@needs_samples
+@pytest.mark.parametrize(
+    ("source", "folder", "flags", "count"),
+    [
+        ("gqa", "gqa", [], 44),
+        ("gqa", "gqa", ["--questions", REAL / "gqa/reduced/val_questions_reduced.json"], 1457),
+        ("gqa", "gqa", ["--generate", "--limit", 100], 100),
+        ("openimages", "open_images", [], None),
+        ("clevr", "clevr", [], 17),
+        ("visualgenome", "visual_genome", [], None),
+        ("psg", "psg", [], None),
+        ("mgrounding", "mgrounding", [], 2),
+        ("vsr", "vsr", [], 24),
+    ],
+)
+def test_each_real_sample_converts_the_same_twice_and_trains(source, folder, flags, count, qwen, tmp_path):
+    root = REAL / folder
+    if source in ("psg", "mgrounding"):  # their samples have no images
+        root = shutil.copytree(root, tmp_path / "root", copy_function=shutil.copyfile)
+        root.chmod(0o755)
+        (record,) = json_list(next(root.glob("*.json")), "data" if source == "psg" else "")
+        for name in record.get("images") or [record["file_name"]]:
+            blank(root / name.removeprefix("./MGrounding-630k/"), (480, 640))
+    made = convert(source, root, tmp_path / "a.jsonl", *flags)
+    call(prepare, source, "--root", root, "--out", tmp_path / "b.jsonl", *flags)
+    assert (tmp_path / "a.jsonl").read_bytes() == (tmp_path / "b.jsonl").read_bytes() and len(made) == (
+        count or len(made)
+    )
+    print(*((e.question, e.answer, facts(e)) for e in made[:6]), sep="\n")
+    call(train, *tiny_flags(qwen, tmp_path / "a.jsonl"), "--out", tmp_path / "run")
+    assert max(step["attn"] for step in metrics_of(tmp_path / "run")) > 0
+
+
+@needs_samples
+def test_every_real_clevr_program_gives_its_answer():
+    scenes = {scene.id: scene for scene in source_clevr.graphs(Job(REAL / "clevr", ""))}
+    questions = [q for path in (REAL / "clevr/questions").iterdir() for q in json_list(path, "questions")]
+    answers = [source_clevr.run_program(q["program"], scenes[q["image_filename"][:-4]])[0] for q in questions]
+    assert len(answers) == 62 and answers == [q["answer"] for q in questions]
+    assert scenes["CLEVR_val_000000"].objects["0"].box == pytest.approx((82.711, 81.902, 155.289, 184.486), abs=0.01)
+
+
+@needs_samples
+def test_anchoring_by_name_against_gqas_own_ids():
+    scenes, count = {scene.id: scene for scene in source_gqa.scenes(Job(REAL / "gqa", ""))}, Counter()
+    for id, question in json_dict(REAL / "gqa/val_balanced_questions.json"):
+        scene, bare = scenes[question["imageId"]], {key: question[key] for key in ("question", "answer")}
+        anchors = find_anchors(scene.objects, *bare.values()), source_gqa.linked(question)
+        targets = [set(source_gqa.ask(id, q, scene).targets) for q in (bare, question)]
+        for what, (ours, theirs) in (("anchors", anchors), ("targets", targets)):
+            count.update(
+                {f"{what} by name": len(ours), f"{what} by id": len(theirs), f"{what} both": len(ours & theirs)}
+            )
+    print(dict(count))
+    assert count["anchors both"] > 0.6 * max(count["anchors by name"], count["anchors by id"])
