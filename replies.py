@@ -46,7 +46,8 @@ def read_choice(reply: str, options: Mapping[str, str]) -> str | None:
     if (bare := re.fullmatch(r"\W*([A-Za-z])\W*", reply)) and bare[1].upper() in options:
         return bare[1].upper()
     for plain in (str.strip, lambda text: text.casefold().strip(" ."), normalize):  # "C" and "C++" may both be options
-        if spelled := {letter for letter, text in options.items() if text and plain(text) == plain(reply)}:
+        spelled = {letter for letter, text in options.items() if text and plain(text) == plain(reply)}
+        if spelled and (plain is not normalize or not opening(reply, options)):  # in "(A) dog", A is no article
             return only(spelled)
 
     # A verdict that the reply states counts first, then an option that it opens with, then its prose.

@@ -23,7 +23,7 @@ def fair_assignments(T, K):
     return [picks for picks in itertools.product(range(K), repeat=T) if np.ptp(np.bincount(picks, minlength=K)) <= 1]
 
 
-@pytest.mark.parametrize(("T", "K"), itertools.product(range(1, 6), repeat=2))
+@pytest.mark.parametrize(("T", "K"), [*itertools.product(range(1, 6), repeat=2)])
 def test_matching_finds_what_trying_everything_finds(T, K):
     for cost in np.random.default_rng(0).exponential(size=(5, T, K)) ** 3:
         fair, picks = fair_assignments(T, K), cheapest(cost)

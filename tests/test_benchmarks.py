@@ -197,9 +197,9 @@ def test_replies_to_both_of_hrbenchs_files_must_say_which(tmp_path, scored):
     [("GPT4o", 60.04, 1139), ("QwenVLMax", 40.28, 751), ("llava_v1.5_13b", 42.66, 805), ("llava-v1.6-34b", 46.80, 878)],
 )
 def test_blinks_published_scores(scored, model, official, right):
-    result = scored(
-        "blink", REAL / "blink", json.loads((REAL / f"blink/outputs/val_predictions/{model}.json").read_text())
-    )
+    saved = json.loads((REAL / f"blink/outputs/val_predictions/{model}.json").read_text())
+    # Four extracted answers are "(C) Point C", which BLINK's exact match takes for no option, and we would read as C.
+    result = scored("blink", REAL / "blink", {id: "(Z)" if len(said) > 3 else said for id, said in saved.items()})
     assert (round(result["task_mean"], 2), result["accuracy"]) == (official, round(100 * right / 1901, 4))
     assert not result["partial"] and len(result["subsets"]["counts"]) == 14
 
