@@ -141,7 +141,8 @@ class Backbone:
         inner, qwen = stock.model, is_qwen(stock.config)
         text_model = inner.language_model if qwen else inner.text_model
         self.width: int = text_model.config.hidden_size
-        self.tower = Tower(*((inner.visual, None) if qwen else (inner.vision_model, inner.connector)), self.width)
+        encoder, projector = (inner.visual, None) if qwen else (inner.vision_model, inner.connector)
+        self.tower = Tower(encoder, projector, self.width)
         self.embed, self.lm_head = text_model.embed_tokens, stock.lm_head
         self.decoder = Decoder(text_model, three_axes=qwen, checkpointing=checkpointing)
         stop = stock.generation_config.eos_token_id

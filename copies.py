@@ -58,7 +58,7 @@ def is_picture(path: Path) -> bool:
 
 def signatures_in(places: Sequence[Path]) -> np.ndarray:
     """Of every image in these files and under these folders. An unreadable one is an error: its copies would get in."""
-    found = []
+    found: list[np.ndarray] = []
     with ThreadPoolExecutor(4) as pool, tqdm(desc="reading images to exclude", disable=None, leave=False) as bar:
         for place in places:
             before, paths = len(found), sorted(place.rglob("*")) if place.is_dir() else [place]

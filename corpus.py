@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import islice
@@ -34,7 +34,7 @@ class Entry(NamedTuple):
     offset: int
     images: list[int]  # into Index.images
     text_bytes: int  # of the question, the rationale and the answer
-    photos: Sequence[str]
+    photos: list[str]
 
 
 @dataclass
@@ -188,7 +188,7 @@ def check(path: Path) -> Index:
                     if min(thing.box) < 0 or thing.box[2] > width or thing.box[3] > height:
                         problems[line] = f"object {id!r}: box {list(thing.box)} leaves {name}, {width} x {height}"
                 text = example.question + example.rationale() + example.answer
-                index.entries.append(Entry(line, offset, images, len(text.encode()), example.photos))
+                index.entries.append(Entry(line, offset, images, len(text.encode()), list(example.photos)))
                 relations.update(relation for _, relation, _ in example.targets)
 
     report(path, problems)

@@ -148,7 +148,9 @@ def main() -> None:
         print(compare(args))
         return
     join_ranks()
-    results = {None: dict(score_saved(args, [args.predictions]))} if args.predictions else score_model(args)
+    results: report.Results = (
+        {None: dict(score_saved(args, [args.predictions]))} if args.predictions else score_model(args)
+    )
     if RANK == 0:
         print(json.dumps(report.as_json(results)) if args.json else report.as_text(results))
 

@@ -54,7 +54,7 @@ def show(path: Path, out: Path, seed: int) -> str:
     if not drawn:
         raise UserError(f"{path}: the file holds no example")
     figure = Figure(figsize=(4.8 * COLUMNS, 4.8 * ROWS))
-    for place, (_, example) in zip(figure.subfigures(ROWS, COLUMNS).flat, drawn, strict=False):
+    for place, (_, example) in zip(figure.subfigures(ROWS, COLUMNS, squeeze=False).flat, drawn, strict=False):
         draw_example(place, example, path.parent)
     out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(out, dpi=90)

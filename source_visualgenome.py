@@ -12,6 +12,7 @@ from records import json_list
 from scene import Asked, Drop, Job, Scene, clip, edges, size_of, tidy_name, tidy_relation
 
 DOWNLOAD = "https://homes.cs.washington.edu/~ranjay/visualgenome/api.html"
+NOTHING = pickle.dumps([])
 
 
 def brief(o: dict[str, Any]) -> tuple[Any, ...]:
@@ -49,9 +50,7 @@ class Graphs:
         if not Path(image).exists():  # in case the link names the wrong one of the two folders
             image = next((str(path) for path in self.root.glob(f"VG_100K*/{id}.jpg")), image)
         size = size_of(image, (about["width"], about["height"]))
-        listed, related, described = (
-            pickle.loads(self.packed[part, id]) if (part, id) in self.packed else [] for part in PARTS
-        )
+        listed, related, described = (pickle.loads(self.packed.get((part, id), NOTHING)) for part in PARTS)
         merged = {str(old): thing[0] for thing, olds in listed for old in olds}
         objects: dict[str, Object] = {}
         # A relation's ends may be missing from the list of objects, but carry their own boxes.

@@ -215,9 +215,10 @@ def test_colours_come_out_as_a_viewer_shows_them(tmp_path, mode, stored, name, o
 
 
 def test_cmyk_follows_its_colour_profile(tmp_path):
-    # The smallest ICC profile: one table, by which any mix of inks is the grey with L* = 50, or 119 in sRGB.
+    # The smallest ICC profile: one table, by which two full inks are the grey with L* = 50, or 119 in sRGB.
+    corners = bytes([255, 128, 128] + [128] * 3 * 14 + [0, 128, 128])
     ramp, matrix = bytes(range(256)), struct.pack(">9i", *np.eye(3, dtype=int).ravel() << 16)
-    table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + matrix + ramp * 4 + bytes([128] * 3 * 16) + ramp * 3
+    table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + matrix + ramp * 4 + corners + ramp * 3
     header = struct.pack(">I4xI12s12x4s88x", 144 + len(table), 2 << 24, b"prtrCMYKLab ", b"acsp")
     profile = header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
     Image.new("CMYK", (8, 8), (0, 255, 255, 0)).save(tmp_path / "x.jpg", icc_profile=profile)
