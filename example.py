@@ -180,10 +180,10 @@ def parse_object(entry: dict[str, Any], what: str, images: int) -> Object:
         raise UserError(f"{what}: box {box} is empty; a box is [x1, y1, x2, y2], not [x, y, width, height]")
     if max(box) <= 1 and any(0 < n < 1 for n in box):
         raise UserError(f"{what}: box {box} is smaller than a pixel; boxes are in pixels, not fractions of the image")
-    if type(image) is not int or not 0 <= image < images:
+    if type(image) not in (int, float) or image not in range(images):
         raise UserError(f"{what}: it is in image {image!r}, but the example has {images}, counted from 0")
     attributes = tuple(text_of(a, "an attribute") for a in list_of(entry.get("attributes"), '"attributes"'))
-    return Object(text_of(entry["name"], "an object's name"), tuple(box), image, attributes)
+    return Object(text_of(entry["name"], "an object's name"), tuple(box), int(image), attributes)
 
 
 def parse_triplet(entry: Any, objects: dict[str, Object]) -> Triplet:

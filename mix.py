@@ -65,6 +65,7 @@ class Pool:
                 opened[number].seek(offset)
                 record = json.loads(opened[number].readline())
                 record["images"] = [os.path.normpath(homes[number] / name) for name in record["images"]]
+                record["photos"] = [str(photo).strip() for photo in record.get("photos") or ()]
                 yield record | {key: str(record[key]) for key in ("id", "question", "answer")}
 
 
@@ -104,7 +105,7 @@ class Mixer:
                 self.look_at([name for record in chunk for name in record["images"]])
                 for record in chunk:
                     reasons = [self.unfit[name] for name in record["images"] if name in self.unfit]
-                    if self.banned & set(map(self.pool.links.root, record.get("photos") or ())):
+                    if self.banned & set(map(self.pool.links.root, record["photos"])):
                         reasons = ["a photo of VSR's test split"]
                     self.counts.update(f"dropped: {reason}" for reason in reasons[:1])
                     taken += [] if reasons else [record]
@@ -115,7 +116,7 @@ class Mixer:
         """For each example, a name that all examples on the same photo share: by file, by id, and by its pixels."""
         links, by_source = self.pool.links, defaultdict[Any, dict[str, None]](dict)
         for record in records:
-            links.join([*record["images"], *(record.get("photos") or ())])
+            links.join([*record["images"], *record["photos"]])
             by_source[record.get("source")] |= dict.fromkeys(record["images"])
         earlier: list[str] = []
         for names in map(list, by_source.values()):
@@ -176,7 +177,7 @@ def mix(mixer: Mixer, out: Path, size: int, multiple_choice: float, held_out: in
         for record, photo in zip(records, photos, strict=True):
             tidy(record)
             record["images"] = [os.path.relpath(name, home) for name in record["images"]]
-            record["photos"] = [*(record.get("photos") or ()), photo]
+            record["photos"].append(photo)
             print(json.dumps(record), file=testing if photo in held else training)
     count = sum(sizes[photo] for photo in held)
     relations = {target[1] for record in records for target in record.get("targets") or ()}

@@ -17,12 +17,16 @@ import toy
 from config import Config, whole_number
 from convert import SOURCES, convert, from_templates
 from errors import UserError, run_command
+from records import lines
 from scene import Job
 
 
-def check_out(out: Path, inputs: list[Path]) -> None:
-    if out.suffix != ".jsonl" or out.resolve() in map(Path.resolve, inputs):
-        raise UserError(f"--out {out}: must be a .jsonl file, and not one of those that are read")
+def check_out(out: Path, mark: str) -> None:
+    """A command replaces only its own earlier output, which it knows by a mark in every line."""
+    if out.suffix != ".jsonl":
+        raise UserError(f"--out {out}: must be a .jsonl file")
+    if out.exists() and mark not in next(lines(out), mark):
+        raise UserError(f"{out}: this command did not write it, and will not replace it; give another --out")
     out.parent.mkdir(parents=True, exist_ok=True)
 
 
@@ -32,7 +36,7 @@ def convert_source(args: argparse.Namespace) -> None:
         raise UserError("--writer and --writer-model go together")
     if args.questions and (args.generate or args.writer):
         raise UserError("--questions is for the source's own questions, not with --generate or --writer")
-    check_out(args.out, [*job.root.glob("splits/*/*.jsonl"), *job.root.glob("data/splits/*/*.jsonl")])
+    check_out(args.out, f'"source": "{args.source}"')
     asked: Any
     if args.writer:
         from writer import Writer  # the only code that sends anything anywhere
@@ -54,7 +58,9 @@ def mix_sources(args: argparse.Namespace) -> None:
     if not 0 <= args.multiple_choice <= 1:
         raise UserError("--multiple-choice is a share, from 0 to 1")
     for out in (args.out, mix.held_out_file(args.out)):
-        check_out(out, files)
+        if out.resolve() in map(Path.resolve, files):
+            raise UserError(f"{out}: is one of the files to mix; give another --out")
+        check_out(out, '"mix:')
     mixer = mix.Mixer(files, args.exclude, args.keep_evaluation_images)
     print(*mix.mix(mixer, args.out, args.size, args.multiple_choice, args.held_out, args.seed), sep="\n")
 

@@ -4,6 +4,7 @@ import ast
 import codecs
 import csv
 import json
+import re
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -45,12 +46,11 @@ def items(row: Row, column: str) -> list[str]:
 
 
 def lines(path: Path) -> Iterator[str]:
-    with path.open("rb") as file:
+    with path.open(encoding="utf-8", errors="surrogateescape", newline="") as file:  # so that the line can be named
         for number, line in enumerate(file, 1):
-            try:
-                yield line.decode("utf-8-sig")
-            except UnicodeDecodeError:
-                raise UserError(f"{path}, line {number}: not UTF-8 text; save the file as UTF-8") from None
+            if not line.isascii() and re.search("[\udc80-\udcff]", line):
+                raise UserError(f"{path}, line {number}: not UTF-8 text; save the file as UTF-8")
+            yield line.removeprefix("\ufeff")
 
 
 def json_lines(path: Path) -> Iterator[Row]:

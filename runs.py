@@ -15,10 +15,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers.utils import cached_file
 
 from backbone import Backbone
 from config import TOY, Config
@@ -125,13 +125,13 @@ def backbone_of(name: str) -> str:
 
 
 def fingerprint(name: str) -> str:
-    """A digest of the bytes of all that a checkpoint's replies depend on: weights, tokenizer, template and settings."""
+    """Changes with anything in a checkpoint that its replies depend on: weights, tokenizer, template and settings."""
     base = backbone_of(name)
+    commit = "" if Path(base).is_dir() else Path(cached_file(base, "config.json")).parent.name  # of a model on the hub
     # Not every JSON file: one that the user adds, such as saved scores, must not make a killed evaluation start over.
     parts = ["*.safetensors", "pytorch_model*.bin", "*config.json", "tokenizer*", "chat_template*", "run.json"]
-    folder = base if Path(base).is_dir() else snapshot_download(base, allow_patterns=parts, ignore_patterns="*/*")
-    paths = {path for place in (folder, name) for part in parts for path in Path(place).glob(part)}
-    return "".join(sorted(map(digest, paths)))
+    paths = {path for place in (base, name) for part in parts for path in Path(place).glob(part)}
+    return commit + "".join(sorted(map(digest, paths)))
 
 
 def load(name: str, latent_steps: int | None = None, probe: bool = False) -> tuple[ReGuLaR, Prompter, Run | None]:

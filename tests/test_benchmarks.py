@@ -135,6 +135,17 @@ def test_a_bad_row_is_named(tmp_path, change, cause):
         benchmarks.read("tsv", write_table(tmp_path / "x.tsv", [kit_row(1, png(1)), kit_row(2, "1") | change]), True)
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_any_line_end_and_a_byte_order_mark_read_alike_and_other_encodings_are_refused(tmp_path, end):
+    path = write_table(tmp_path / "x.tsv", [kit_row(1, "", question="Où?"), kit_row(2, "")])
+    clean, text = benchmarks.read("tsv", path, images=True), path.read_text(encoding="utf-8").replace("\n", end)
+    path.write_bytes(text.encode("utf-8-sig"))
+    assert benchmarks.read("tsv", path, images=True) == clean
+    path.write_bytes(text.encode("cp1252"))
+    with pytest.raises(UserError, match="line 2: not UTF-8"):
+        benchmarks.read("tsv", path, images=True)
+
+
 def test_a_wrong_folder_names_the_file_that_was_expected(tmp_path):
     for name in benchmarks.PAPER:
         with pytest.raises(UserError, match=r"not a folder that holds .*\.(json|csv|parquet)"):

@@ -102,8 +102,11 @@ def test_exclude_finds_resized_copies_in_files_and_tables(data, tmp_path):
 def test_ones_own_file_is_taken_whole_and_never_replaced(data):
     write_lines(data / "mine.jsonl", [{"id": i, "images": [], "question": "Q", "answer": 1} for i in range(7)])
     assert len(mixed(data, data / "mine.jsonl", "--size", 1)[0]) == 7
-    with pytest.raises(UserError, match="not one of those that are read"):
+    with pytest.raises(UserError, match="one of the files to mix"):
         mixed(data, data / "mine.jsonl", "--out", data / "mine.jsonl")
+    (data / "mine.jsonl").replace(data / "train.jsonl")
+    with pytest.raises(UserError, match="will not replace it"):
+        mixed(data)
 
 
 def test_lettered_options_hold_the_answer_once_in_any_place():

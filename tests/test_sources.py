@@ -82,14 +82,14 @@ def test_gqa_is_anchored_by_ids_or_else_by_name(gqa_root, capsys):
 
 def test_a_failed_conversion_says_why_and_keeps_the_old_file(gqa_root):
     out = gqa_root / "gqa.jsonl"
-    out.write_text("old")
+    out.write_text('{"source": "gqa"}')
     with pytest.raises(UserError, match="sceneGraphs.json: not found; the data set is at"):
         call(prepare, "gqa", "--root", gqa_root / "images", "--generate", "--out", out)
     questions = gqa_root / "val_balanced_questions.json"
     questions.write_text(questions.read_text()[:-50])
     with pytest.raises(UserError, match="val_balanced_questions.json: broken JSON"):
         call(prepare, "gqa", "--root", gqa_root, "--out", out)
-    assert out.read_text() == "old"
+    assert out.read_text() == '{"source": "gqa"}'
 
 
 def test_all_targets_is_the_papers_rule(gqa_root):
@@ -183,7 +183,7 @@ def test_vsr_keeps_false_captions_out_of_the_graph_and_test_photos_out_of_the_fi
     assert [(e.answer, facts(e)) for e in made] == [("yes", [("cat", "on", "dining table")]), ("no", []), ("yes", [])]
     assert made[0].objects["s"].box == (17, 5, 37, 25)
     assert json.loads((tmp_path / "vsr.evaluation.json").read_text()) == {"coco:3": "train2017/000000000003.jpg"}
-    with pytest.raises(UserError, match="not one of those that are read"):
+    with pytest.raises(UserError, match="will not replace it"):
         convert("vsr", tmp_path, tmp_path / "splits/random/train.jsonl")
 
 
