@@ -93,7 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("out/ablations"), help="the folder for runs and results")
     parser.add_argument("--seeds", type=whole_number(2), default=3, help="runs of each variant")
-    parser.add_argument("--steps", type=whole_number(1), default=PRESETS["toy"]["steps"], help="of every run")
+    parser.add_argument("--steps", type=whole_number(1), default=1000, help="of every run")
     parser.add_argument("--jobs", type=whole_number(1), default=2, help="runs at a time, on one core each")
     args = parser.parse_args()
     study, seeds = Study(args.out, args.steps), range(args.seeds)
