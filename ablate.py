@@ -93,9 +93,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("out/ablations"), help="the folder for runs and results")
     parser.add_argument("--seeds", type=whole_number(2), default=3, help="runs of each variant")
-    parser.add_argument("--steps", type=whole_number(1), default=1000, help="of every run")
+    parser.add_argument("--steps", type=whole_number(1), default=PRESETS["toy"]["steps"], help="of every run")
     parser.add_argument("--jobs", type=whole_number(1), default=2, help="runs at a time, on one core each")
+    parser.add_argument("--no-weights", action="store_true", help="leave out the loss weights: 18 of the 44 runs")
     args = parser.parse_args()
+    names = [name for name in MODES | VARIANTS if not (args.no_weights and name.startswith("λ"))]
     study, seeds = Study(args.out, args.steps), range(args.seeds)
 
     def each(doing: str, job: Callable[..., Any], cases: Iterable[tuple[Any, ...]]) -> dict[tuple[Any, ...], Any]:
@@ -111,7 +113,7 @@ def main() -> None:
         each("drawing scenes and pretraining", study.prepare, ((seed,) for seed in seeds))
         tried = each("tuning", study.held_out_losses, ((name, rate, 0) for name in MODES for rate in RATES))
         best = {name: min((tried[name, rate, 0][args.steps], rate) for rate in RATES)[1] for name in MODES}
-        cases = ((name, best.get(name, best["ReGuLaR"]), seed) for name in MODES | VARIANTS for seed in seeds)
+        cases = ((name, best.get(name, best["ReGuLaR"]), seed) for name in names for seed in seeds)
         results: Results = {}
         for (name, *_), result in each("training and scoring", study.score, cases).items():
             results.setdefault(name, []).append(result)

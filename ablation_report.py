@@ -32,6 +32,10 @@ ABLATIONS: dict[str, list[Row]] = {
 INTERVENED = {"sample": "ReGuLaR", "ordered": "ordered", "matched": "matched", "no ReGFormer": "no ReGFormer"}
 
 
+def finished(results: Results) -> dict[str, list[Row]]:
+    return {title: rows for title, rows in ABLATIONS.items() if all(variant in results for _, variant, _ in rows)}
+
+
 def values(results: Results, variant: str, condition: str, kinds: Sequence[str], suffix: str = "") -> list[float]:
     """For each seed, a figure over the questions of these kinds."""
     found = []
@@ -68,7 +72,7 @@ def write_tables(results: Results, path: Path) -> None:
         return show(values(results, variant, "", kinds, " triplet_recall"))
 
     tables = []
-    for title, rows in ABLATIONS.items():
+    for title, rows in finished(results).items():
         cells = [
             [label, *(show(values(results, variant, condition, kinds)) for kinds in SETS.values())]
             + [f"{results[variant][0]['rate']:g}", learned(variant)]
@@ -95,15 +99,15 @@ def draw_ablations(results: Results, path: Path) -> None:
             [label for label, *_ in rows],
             {name: [values(results, *row[1:], kinds) for row in rows] for name, kinds in SETS.items()},
         )
-        for title, rows in ABLATIONS.items()
+        for title, rows in finished(results).items()
     }
     panels["Interventions, on questions as in training"] = (
         list(INTERVENTIONS),
         {name: [values(results, v, f"4 {how}", KINDS) for how in INTERVENTIONS] for name, v in INTERVENED.items()},
     )
-    figure = Figure(figsize=(14, 7.5), layout="constrained")
+    figure = Figure(figsize=(2.4 * len(panels) + 1, 7.5), layout="constrained")
     figure.suptitle("Accuracy on the toy task: the mean over seeds with its 95% interval, and a cross for each seed")
-    for axes, (title, (labels, series)) in zip(figure.subplots(2, 3).flat, panels.items(), strict=True):
+    for axes, (title, (labels, series)) in zip(figure.subplots(2, len(panels) // 2).flat, panels.items(), strict=True):
         for i, (name, points) in enumerate(series.items()):
             x = [place + 0.17 * (i - (len(series) - 1) / 2) for place in range(len(labels))]
             color = f"C{i + 3 * (name not in SETS)}"
