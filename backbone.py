@@ -27,7 +27,7 @@ class Past:
 
     def __init__(self, batch: Batch, deepstack: Sequence[Tensor]) -> None:
         self.is_image, self.deepstack = batch.is_image, deepstack  # for reading the prompt
-        self.is_real = batch.is_prompt  # (B, K)
+        self.is_real, self.padded = batch.is_prompt, not batch.is_prompt.all()  # (B, K)
         self.positions = batch.positions  # (3, B, K): time, row and column, all equal for text; 0 on padding
         self.chunks: dict[int, tuple[KV, ...]] = {}  # for each layer, what each pass added
 
@@ -79,18 +79,20 @@ class Decoder(nn.Module):
         past.positions = torch.cat([past.positions, positions], dim=2)
         past.is_real = torch.cat([past.is_real, past.is_real.new_ones(B, S)], dim=1)
         mask = past.is_real[:, None, None, :] & past.is_real.new_ones(S, K + S).tril(K)  # (B, 1, S, K + S)
-        return self.norm(self.run_layers(h, positions, mask, past))
+        needed = S > 1 or past.padded  # given a mask, attention copies the keys and values for every query head
+        return self.norm(self.run_layers(h, positions, mask if needed else None, past))
 
     def run_layers(self, h: Tensor, positions: Tensor, mask: Tensor | None, past: Past) -> Tensor:
         rotary = self.rotary(h, positions if self.three_axes else positions[0])
+        deepstack = () if past.chunks else past.deepstack  # only the prompt has images
         for i, layer in enumerate(self.layers):
             arguments = layer, h, rotary, mask, past.chunks.get(i, ())
             if self.checkpointing and torch.is_grad_enabled():
                 h, past.chunks[i] = checkpoint(call_layer, *arguments, use_reentrant=False)
             else:
                 h, past.chunks[i] = call_layer(*arguments)
-            if mask is None and i < len(past.deepstack):  # the prompt's pass
-                h = h.index_put((past.is_image,), h[past.is_image] + past.deepstack[i])
+            if i < len(deepstack):
+                h = h.index_put((past.is_image,), h[past.is_image] + deepstack[i])
         return h
 
 
