@@ -1,4 +1,4 @@
-"""Time and peak memory of each converter, of `mix`, and of starting to train, on made-up files of the real sizes.
+"""Time and peak memory of each converter, and of starting to train, on made-up files of the real sizes.
 
 Records have the real fields and counts. Images are tiny, so the time that decoding real photos takes is not shown.
 """
@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -202,11 +203,12 @@ def main() -> None:
             make(root := folder / make.__name__)
             megabytes = sum(path.stat().st_size for end in ("json", "csv") for path in root.rglob(f"*.{end}")) / 1e6
             measure(f"{root.name}, {megabytes:,.0f} MB", folder, "prepare.py", root.name, "--root", root)
-        measure("mix", folder, "prepare.py", "mix", "--held-out", 0)
+        with (folder / "data/gqa.jsonl").open() as file, (folder / "data/large.jsonl").open("w") as large:
+            large.writelines(islice(file, 351_139))
         flags = "--model", model, "--steps", 1, "--no-cache-images", "--held-out", 32, "--workers", 0, "--data"
         measure("one step on the toy's held-out examples", folder, "train.py", *flags, model / "held_out.jsonl")
-        for label in ("one step on the mix, with the check", "one step on the mix, once checked"):
-            measure(label, folder, "train.py", *flags, "data/train.jsonl")
+        for label in ("one step on 351,139 examples, with the check", "the same, once checked"):
+            measure(label, folder, "train.py", *flags, "data/large.jsonl")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ import source_visualgenome
 import source_vsr
 import templates
 from errors import UserError
-from example import objects_in, parse_example, touching
+from example import objects_in, text_of, touching
 from files import replacing, write_json
 from mix import evaluation_file
 from scene import BRIEFLY, Asked, Drop, Job, Scene
@@ -53,12 +53,16 @@ def to_record(source: str, asked: Asked, home: Path, all_targets: bool) -> dict[
     """Of the scene graph, only the targets and their objects are written: the rest would take gigabytes."""
     scene = asked.scene
     targets = all_targets and touching(scene.relations, asked.anchors) or asked.targets
+    objects = {id: scene.objects[id] for id in objects_in(targets)}
+    words = (word for thing in objects.values() for word in (thing.name, *thing.attributes))
+    for text in (asked.question, asked.answer, *objects, *words, *(relation for _, relation, _ in targets)):
+        text_of(text, "text")  # what training would refuse is dropped here
     record = {
         "id": f"{source}-{asked.id}",
         "images": [f"{relative(folder, home)}/{name}" for folder, name in map(os.path.split, scene.images)],
         "question": f"{asked.question.strip()}\n{BRIEFLY}",
         "answer": asked.answer,
-        "objects": [{"id": id} | scene.objects[id]._asdict() for id in objects_in(targets)],
+        "objects": [{"id": id} | thing._asdict() for id, thing in objects.items()],
         "targets": targets,
     }
     marks = {"source": source, "photos": scene.photos, "writer": asked.writer, "family": asked.family}
@@ -71,13 +75,12 @@ def convert(source: str, job: Job, asked: Iterator[Asked], out: Path, all_target
     with replacing(out) as file:
         for one in tqdm(asked, "converting", unit=" examples", disable=None, leave=False):
             with job.record():
-                line = json.dumps(to_record(source, one, home, all_targets))
-                example = parse_example(line.encode())  # whatever training would refuse is dropped here
-                if not one.question.strip() or one.id in seen:
-                    raise Drop("a repeated id" if one.id in seen else "malformed record")
+                record = to_record(source, one, home, all_targets)
+                if one.id in seen:
+                    raise Drop("a repeated id")
+                file.write(json.dumps(record) + "\n")
                 seen.add(one.id)
-                job.counts["kept, with targets" if example.targets else "kept, without targets"] += 1
-                file.write(line + "\n")
+                job.counts["kept, with targets" if record["targets"] else "kept, without targets"] += 1
             if len(seen) == limit:
                 break
         ordered = sorted(job.counts.items(), key=lambda item: (not item[0].startswith("kept"), -item[1]))

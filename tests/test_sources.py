@@ -92,6 +92,16 @@ def test_a_failed_conversion_says_why_and_keeps_the_old_file(gqa_root):
     assert out.read_text() == '{"source": "gqa"}'
 
 
+@pytest.mark.parametrize(
+    "odd", [{"answer": " "}, {"question": ""}, {"answer": "\ud83d"}, {"answer": None}, {"semantic": 1}]
+)
+def test_an_odd_record_never_reaches_the_output(gqa_root, odd):
+    file = gqa_root / "val_balanced_questions.json"
+    questions = json.loads(file.read_text())
+    file.write_text(json.dumps(questions | {"01": questions["01"] | odd}))
+    assert [e.id for e in convert("gqa", gqa_root, gqa_root / "out.jsonl")][-2:] == ["gqa-02", "gqa-03"]
+
+
 def test_all_targets_is_the_papers_rule(gqa_root):
     made = convert("gqa", gqa_root, gqa_root / "all.jsonl", "--targets", "all")
     assert made[0].targets == [("1", "on", "3"), ("1", "to the left of", "2"), ("2", "on", "3")]
