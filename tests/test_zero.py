@@ -93,7 +93,17 @@ def wait_for_step(process, folder, step):
 
 @pytest.mark.parametrize("ranks", [0, 2])
 def test_signals_save_and_resuming_is_bit_identical(qwen, examples, tmp_path, ranks):
-    flags = [*tiny_flags(qwen, examples), "--steps", 24, "--dtype", "bfloat16", "--workers", 1, "--save-every", 0]
+    flags = [
+        *tiny_flags(qwen, examples),
+        "--steps",
+        30 if ranks else 60,
+        "--dtype",
+        "bfloat16",
+        "--workers",
+        1,
+        "--save-every",
+        0,
+    ]
     flags += ["--batch-size", 2]
     finish(launch("train.py", *flags, "--out", tmp_path / "whole", ranks=ranks))
     folder, step = tmp_path / "broken", 0
