@@ -65,7 +65,7 @@ class Answerer:
     def digest(self) -> str:
         return runs.fingerprint(self.name)
 
-    @property
+    @cached_property
     def can_probe(self) -> bool:
         return bool(self.run and (self.run.folder / "regformer.safetensors").exists())
 
@@ -128,7 +128,8 @@ class Exam:
     def ask(self, batch: Sequence[int], T: int, new_tokens: int, fed: torch.Tensor | None = None) -> list[Reply]:
         if not batch:
             return []
-        model, self.answerer.model.T = self.answerer.model, T
+        model = self.answerer.model
+        model.T = T
         return ask(model, self.answerer.prompter, [self.rows[i] for i in batch], self.pictures(batch), new_tokens, fed)
 
     def latents(self) -> Latents:

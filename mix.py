@@ -19,7 +19,7 @@ from tqdm import tqdm
 from copies import copies, signature, signatures_in, stack
 from corpus import Links, read_lines, report
 from errors import UserError
-from example import HAS_ATTRIBUTE, with_options
+from example import with_options
 from files import replacing
 from options import Options
 from records import json_dict
@@ -132,7 +132,7 @@ class Mixer:
 def tidy(record: Record) -> None:
     for key in ("relations", "targets"):
         if record.get(key):
-            tidied = ((s, r if r == HAS_ATTRIBUTE else tidy_relation(str(r)), o) for s, r, o in record[key])
+            tidied = ((s, tidy_relation(str(r)), o) for s, r, o in record[key])
             record[key] = list(dict.fromkeys(tidied))
 
 
@@ -171,7 +171,6 @@ def mix(mixer: Mixer, out: Path, size: int, multiple_choice: float, held_out: in
             room -= sizes[photo]
     lettered = make_multiple_choice(records, multiple_choice, rng)
 
-    out.parent.mkdir(parents=True, exist_ok=True)
     home, kept = out.parent.resolve(), held_out_file(out)
     with replacing(out) as training, replacing(kept) as testing:
         for record, photo in zip(records, photos, strict=True):

@@ -80,13 +80,13 @@ def in_full(name: str, score: Score) -> str:
 
 def by_condition(name: str, results: Results) -> str:
     first = next(iter(results.values()))[name]
-    rows = [("T", "intervene", "accuracy", "against the first row", "unreadable", "predictions")]
+    rows = [["T", "intervene", "accuracy", "against the first row", "unreadable", "predictions"]]
     for condition, scores in results.items():
         assert condition
         score = scores[name]
         change = "" if score is first else show(compare(first.records, score.records), "+")
         cells = *condition, show(score.figures["accuracy"]), change, score.unreadable, score.notes["predictions"]
-        rows.append(tuple(map(str, cells)))  # type: ignore[arg-type]
+        rows.append(list(map(str, cells)))
     return f"{heading(name, first)}\n{aligned(rows)}"
 
 
