@@ -22,6 +22,7 @@ from transformers.utils import cached_file
 
 from backbone import Backbone
 from config import TOY, Config
+from draw import draw_curves
 from engine import Engine
 from errors import UserError
 from files import digest, sync, write_json
@@ -70,6 +71,13 @@ class Run:
         write_json(self.folder / "relations.json", self.relations)
         record = {"finished": self.finished, "base": self.base, "data": self.data, "settings": asdict(self.config)}
         write_json(self.folder / "run.json", {"format": FORMAT} | record)
+
+    def log(self, record: dict[str, float], draw: bool) -> None:
+        """Add a step to metrics.jsonl, and with `draw` bring the curves up to date."""
+        with (self.folder / "metrics.jsonl").open("a") as metrics:
+            print(json.dumps(record), file=metrics)
+        if draw:
+            draw_curves(self.folder / "metrics.jsonl", self.folder / "curves.png")
 
     @property
     def base_model(self) -> str:

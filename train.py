@@ -6,7 +6,6 @@
 The settings are in config.py. What has to happen before the first step is in start.py.
 """
 
-import json
 import math
 import sys
 from contextlib import closing
@@ -21,7 +20,6 @@ import runs
 import start
 from assign import Targets, match
 from config import Config, make_parser
-from draw import draw_curves
 from engine import Engine, Groups
 from errors import UserError, run_command
 from loader import Loader, MicroBatch
@@ -119,10 +117,7 @@ def main() -> None:
             if report and loader.held_out:
                 record |= validate(engine, loader, config)
             if engine.rank == 0:
-                with (run.folder / "metrics.jsonl").open("a") as metrics:
-                    print(json.dumps(record), file=metrics)
-                if report:
-                    draw_curves(run.folder / "metrics.jsonl", run.folder / "curves.png")
+                run.log(record, draw=bool(report))
             bar.set_postfix(losses, refresh=False)
             bar.update()
 
