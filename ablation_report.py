@@ -15,7 +15,7 @@ from toy import KINDS
 Results = dict[str, list[dict[str, Any]]]  # for each variant, Study.score of each seed
 Row = tuple[str, str, str]  # a label, the variant, and the condition ("" for the one it was trained with)
 SETS = {"as in training": KINDS, "eight shapes": ("crowded",), "three hops": ("three-hop",)}
-LEARNED = 0.1  # a held-out answer loss below this
+LEARNED = 0.02  # a held-out answer loss below this; the text baseline is at 0.1 while it still guesses
 
 
 def weights(symbol: str, values: Sequence[float]) -> list[Row]:

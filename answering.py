@@ -10,7 +10,6 @@ from contextlib import ExitStack
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,6 +20,7 @@ import predictions
 import runs
 from ask import Reply, ask, read_steps
 from benchmarks import Question
+from engine import from_all
 from errors import UserError
 from grounding import Truth, grounding, triplets_found, truth_of
 from images import MAX_IMAGES, ImageFile, inspect_image, open_image
@@ -29,7 +29,6 @@ from model import ReGuLaR
 from predictions import Record
 from prompt import Picture
 
-Value = TypeVar("Value")
 TOKEN_BUDGET = 10_000  # a batch's, with padding
 KEPT_BYTES = 1e9  # of visual tokens, so that a second pass need not encode the images again
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -41,13 +40,6 @@ def join_ranks() -> None:
         if torch.cuda.is_available():
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group("gloo", timeout=timedelta(hours=2))
-
-
-def from_all(value: Value) -> list[Value]:
-    values = [value] * RANKS
-    if RANKS > 1:
-        dist.all_gather_object(values, value)
-    return values
 
 
 class Answerer:
@@ -118,8 +110,7 @@ class Exam:
     def pictures(self, batch: Sequence[int]) -> list[list[Picture]]:
         known, paths = self.kept | self.recent, {f.digest: Path(f.name) for i in batch for f in self.files[i]}
         raw = {d: self.answerer.prompter.picture(open_image(path)) for d, path in paths.items() if d not in known}
-        for (d, picture), v in zip(raw.items(), self.answerer.model.tower.encode([*raw.values()]), strict=True):
-            known[d] = Picture(v.cpu(), picture.rows, picture.columns, encoded=True)
+        known |= self.answerer.model.tower.to_keep(raw)
         self.recent = {d: known[d] for d in paths}
         if sum(picture.values.nbytes for picture in self.kept.values()) < KEPT_BYTES:
             self.kept |= self.recent

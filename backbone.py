@@ -133,6 +133,11 @@ class Tower(nn.Module):
         tokens = torch.cat([output.pooler_output, *output.get("deepstack_features", ())], dim=1)
         return tokens.split([p.rows * p.columns for p in pictures])
 
+    def to_keep(self, pictures: dict[str, Picture]) -> dict[str, Picture]:
+        """The same pictures with visual tokens in place of pixels, on the CPU."""
+        tokens = zip(pictures.items(), self.encode(list(pictures.values())), strict=True)
+        return {key: Picture(v.to("cpu", copy=True), *picture.grid, encoded=True) for (key, picture), v in tokens}
+
 
 class Backbone:
     """A stock model taken apart. The parts share its weights, so saving `stock` saves what they learned."""

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from engine import Engine
+from engine import Engine, from_all
 from errors import UserError
 from files import sync, write_json
 
@@ -43,7 +43,7 @@ def save(folder: Path, step: int, engine: Engine) -> None:
     try:
         engine.on_first(begin)
         engine.save(partial)
-        engine.from_all(None)
+        from_all(None)
         engine.on_first(commit)
     except (OSError, RuntimeError, SafetensorError) as error:  # how torch and safetensors report a full disk
         shutil.rmtree(partial, ignore_errors=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
@@ -14,6 +15,14 @@ from config import Config
 
 Value = TypeVar("Value")
 Groups = list[dict[str, Any]]  # of parameters, as torch.optim takes them
+
+
+def from_all(value: Value) -> list[Value]:
+    """Every rank's value. No rank returns before all have called."""
+    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
 class Engine:
@@ -67,14 +76,10 @@ class Engine:
             if master is not p:
                 p.copy_(master)
 
-    def from_all(self, value: Value) -> list[Value]:
-        """Every rank's value. No rank returns before all have called."""
-        return [value]
-
     def on_first(self, job: Callable[[], Value]) -> Value:
         """Run a job on rank 0 while the others wait, and give all of them its result."""
         result: Any = job() if self.rank == 0 else None
-        return self.from_all(result)[0]
+        return from_all(result)[0]
 
     def whole(self, parameters: Iterable[nn.Parameter]) -> AbstractContextManager:
         """Inside this, the parameters are not sharded. All ranks must enter."""

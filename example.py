@@ -86,16 +86,20 @@ def verb_stems(text: str) -> str:
     return re.sub(r"(?<=\w{3})(ing|e)\b", "", stems(text))
 
 
-def named(phrases: Iterable[str], text: str, verbs: bool = False) -> set[str]:
-    """The phrases that the text holds as whole words. A longer one hides its parts: "coffee table" is no "table"."""
-    key = verb_stems if verbs else stems
-    rest, found = f" {key(text)} ", set()
-    keys = {phrase: words for phrase in phrases if (words := key(phrase)) and words in rest}
-    for words in sorted(set(keys.values()), key=lambda words: (-len(words), words)):
+def phrases_in(text: str, phrases: dict[str, str]) -> set[str]:
+    """The keys of the phrases that stand as whole words. A longer one hides its parts: "coffee table" is no "table"."""
+    rest, found = f" {text} ", set()
+    for words in sorted({words for words in phrases.values() if words and words in text}, key=lambda w: (-len(w), w)):
         while f" {words} " in rest:
             rest = rest.replace(f" {words} ", " | ")
             found.add(words)
-    return {phrase for phrase, words in keys.items() if words in found}
+    return {key for key, words in phrases.items() if words in found}
+
+
+def named(phrases: Iterable[str], text: str, verbs: bool = False) -> set[str]:
+    """The phrases that the text holds, in the singular or the plural."""
+    key = verb_stems if verbs else stems
+    return phrases_in(key(text), {phrase: key(phrase) for phrase in phrases})
 
 
 def find_anchors(objects: dict[str, Object], question: str, answer: str) -> set[str]:

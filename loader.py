@@ -97,8 +97,7 @@ class Loader:
         with tqdm(desc="encoding images", total=len(share), disable=self.rank > 0 or None, leave=False) as bar:
             for first in range(0, len(share), 8):
                 pictures = {image.digest: self.picture(image) for image in share[first : first + 8]}
-                for (digest, picture), v in zip(pictures.items(), tower.encode(list(pictures.values())), strict=True):
-                    encoded[digest] = Picture(v.to("cpu", copy=True), picture.rows, picture.columns, encoded=True)
+                encoded |= tower.to_keep(pictures)
                 bar.update(len(pictures))
         return encoded
 

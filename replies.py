@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from example import phrases_in
+
 SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n+")
 DOUBT = re.compile(
     r"(?i)\b(not|never|neither|nor|none|cannot|unable|impossible|unclear|incorrect|wrong|false|except|unlikely|if|"
@@ -109,14 +111,8 @@ class Named(NamedTuple):
 def mentions(sentence: str, options: Mapping[str, str]) -> Named:
     pattern = r"\B\(([A-Za-z])\)|\b(?i:option|choice|choose|select|pick) ([A-Z])\b|^([A-Z]) is (?:correct|right)\b"
     marked = {"".join(found).upper() for found in re.findall(pattern, sentence)}
-    sure = set(marked)
-    rest = f" {' '.join(terms(sentence))} "
-    # Longer texts go first and hide their parts, so that "dark red" is not also "red".
-    texts = {letter: " ".join(terms(text)) for letter, text in options.items()}
-    for words in sorted(set(texts.values()) - {"", "A", "I"}, key=lambda words: (-len(words), words)):
-        if f" {words} " in rest:
-            rest = rest.replace(f" {words} ", " | ")
-            sure |= {letter for letter, text in texts.items() if text == words}
+    texts = {letter: words for letter, text in options.items() if (words := " ".join(terms(text))) not in ("A", "I")}
+    sure = marked | phrases_in(" ".join(terms(sentence)), texts)
     capitals = re.findall(r"(?<!^)\bA\b|\b[B-HJ-Z]\b|^A(?= (?:is|or|and)\b)", sentence)  # but not "A dog ..."
     return Named(marked, sure, options.keys() & capitals)
 

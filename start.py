@@ -17,7 +17,7 @@ import toy_model
 from backbone import Backbone
 from config import FREE, TOY, check, flag, given_settings, make_config
 from corpus import Corpus
-from engine import Engine
+from engine import Engine, from_all
 from errors import UserError
 from example import HAS_ATTRIBUTE
 from loader import Loader
@@ -144,7 +144,7 @@ def open_data(run: Run, args: argparse.Namespace, engine: Engine) -> Loader:
             file=sys.stderr,
         )
 
-    engine.from_all(None)  # every rank has passed its checks
+    from_all(None)  # every rank has passed its checks
     engine.on_first(record)
     return loader
 
@@ -169,5 +169,5 @@ def build_model(run: Run, loader: Loader, engine: Engine) -> ReGuLaR:
     if config.cache_images:
         with engine.whole(backbone.tower.to(engine.device).parameters()):
             share = loader.encode_share(backbone.tower)
-        loader.encoded = {digest: picture for part in engine.from_all(share) for digest, picture in part.items()}
+        loader.encoded = {digest: picture for part in from_all(share) for digest, picture in part.items()}
     return ReGuLaR(backbone, config.latent_steps, regformer).train()

@@ -3,17 +3,17 @@
     python train.py --preset toy
     deepspeed train.py --config ds_zero3.json
 
-The settings are in config.py. What has to happen before the first step is in start.py.
+The settings are in config.py, what comes before the first step in start.py, the log and the saving in monitor.py.
+
+Shapes: B examples of a micro-batch.
 """
 
 import math
 import sys
 from contextlib import closing
-from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 import checkpoint
 import runs
@@ -21,12 +21,11 @@ import start
 from assign import Targets, match
 from config import Config, make_parser
 from engine import Engine, Groups
-from errors import UserError, run_command
+from errors import run_command
 from loader import Loader, MicroBatch
 from losses import answer_loss, attention_loss, relation_loss, total_loss
 from model import ReGuLaR
-
-LOSSES = ("ans", "rel", "attn")
+from monitor import Monitor, Rows
 
 
 def example_losses(engine: Engine, micro: MicroBatch, config: Config) -> Tensor:
@@ -44,28 +43,23 @@ def example_losses(engine: Engine, micro: MicroBatch, config: Config) -> Tensor:
     return torch.stack([ans, rel, attn])
 
 
-def run_batch(engine: Engine, loader: Loader, micro_batches: list[MicroBatch], config: Config) -> Tensor:
-    """The three losses summed over a batch on all ranks. With gradients on, their weighted mean is differentiated."""
-    rows: list[tuple[int, list[float]]] = []
+def run_batch(engine: Engine, micro_batches: list[MicroBatch], config: Config) -> Rows:
+    """This rank's part of a batch. With gradients on, it adds its share of the gradient of the batch's mean loss."""
+    rows: Rows = []
     for micro in micro_batches:
-        losses = example_losses(engine, micro, config)
+        ans, rel, attn = losses = example_losses(engine, micro, config)
         if torch.is_grad_enabled():
-            loss = total_loss(losses[0], losses[1], losses[2], config.lambdas)  # Eq. 11
+            loss = total_loss(ans, rel, attn, config.lambdas)  # Eq. 11: (B,)
             engine.backward(loss.sum() * micro.counts / config.batch_size)  # every example weighs the same
         if micro.counts:
             rows += zip(micro.examples, losses.T.tolist(), strict=True)
-
-    rows = [row for part in engine.from_all(rows) for row in part]  # so that all ranks stop together
-    if bad := [i for i, losses in rows if not math.isfinite(sum(losses))]:
-        raise UserError(f"the loss is not finite, and this step is not saved: {loader.corpus.describe(bad)}")
-    return torch.tensor([losses for _, losses in rows]).sum(0)
+    return rows
 
 
 @torch.no_grad()
-def validate(engine: Engine, loader: Loader, config: Config) -> dict[str, float]:
+def validate(engine: Engine, loader: Loader, config: Config) -> Rows:
     with closing(loader.validation()) as batches:
-        sums = torch.stack([run_batch(engine, loader, micro_batches, config) for micro_batches in batches]).sum(0)
-    return {f"val_{name}": loss for name, loss in zip(LOSSES, (sums / len(loader.held_out)).tolist(), strict=True)}
+        return [row for micro_batches in batches for row in run_batch(engine, micro_batches, config)]
 
 
 def parameter_groups(model: ReGuLaR, config: Config) -> Groups:
@@ -98,34 +92,22 @@ def main() -> None:
     model = start.build_model(run, loader, engine)
     engine.prepare(model, make_optimizer, parameter_groups(model, config), saved)
 
-    done, steps, stop = checkpoint.step_of(saved), loader.steps, checkpoint.StopSignal()
-    bar = tqdm(desc="training", initial=done, total=steps, disable=engine.rank > 0, mininterval=1, smoothing=0.02)
-    with bar, closing(loader.training(done)) as batches:
+    done = checkpoint.step_of(saved)
+    monitor = Monitor(run, loader, engine, done)
+    with monitor.bar, closing(loader.training(done)) as batches:
         for step, micro_batches in enumerate(batches, done + 1):
-            rate = schedule(step, steps, config.warmup)
+            rate = schedule(step, loader.steps, config.warmup)
             for group in engine.optimizer.param_groups:
                 group["lr"] = rate * group["peak_lr"]
-            means = run_batch(engine, loader, micro_batches, config) / config.batch_size
-            norm = engine.step()
-            if not math.isfinite(norm):
-                examples = loader.corpus.describe(loader.chosen(step - 1))
-                raise UserError(f"the gradient is not finite, and this step is not saved: {examples}")
 
-            losses = dict(zip(LOSSES, means.tolist(), strict=True))
-            record: dict[str, Any] = {"step": step, "lr": rate * config.lr, "grad_norm": norm, **losses}
-            report = step == steps or (config.eval_every and step % config.eval_every == 0)
-            if report and loader.held_out:
-                record |= validate(engine, loader, config)
-            if engine.rank == 0:
-                run.log(record, draw=bool(report))
-            bar.set_postfix(losses, refresh=False)
-            bar.update()
+            losses = monitor.means(run_batch(engine, micro_batches, config))  # forward and backward
+            norm = engine.step()  # clip, then AdamW
+            monitor.check_gradient(step, norm)
 
-            stopping = any(engine.from_all(stop.received or engine.stop_requested()))
-            if stopping or (config.save_every and step % config.save_every == 0):
-                checkpoint.save(run.folder, step, engine)
-            if stopping:
-                sys.exit(f"stopped and saved at step {step}; go on with --resume --out {run.folder}")
+            if monitor.reports(step) and loader.held_out:
+                losses |= monitor.means(validate(engine, loader, config), prefix="val_")
+            monitor.log(step, {"lr": rate * config.lr, "grad_norm": norm, **losses})
+            monitor.save_if_due(step)
 
     runs.export(run, model, loader.prompter, engine)
     if engine.rank == 0:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from transformers.integrations import HfDeepSpeedConfig
 
 from config import Config
-from engine import Engine, Groups, Value
+from engine import Engine, Groups
 from errors import UserError
 
 # A setting lives in one place. The JSON says how to shard; these keys of DeepSpeed's belong to our flags.
@@ -95,11 +95,6 @@ class ZeroEngine(Engine):
     def step(self) -> float:
         self.model.step()
         return math.nan if self.optimizer.overflow else float(self.model.get_global_grad_norm())
-
-    def from_all(self, value: Value) -> list[Value]:
-        values: list[Any] = [None] * self.ranks
-        dist.all_gather_object(values, value)
-        return values
 
     def whole(self, parameters: Iterable[nn.Parameter]) -> AbstractContextManager:
         if hasattr(self, "optimizer"):  # after validation, weights prefetched for a backward pass are still in flight

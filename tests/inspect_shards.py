@@ -25,7 +25,7 @@ model = start.build_model(run, loader, engine)
 assert_sharded(model.backbone.stock.parameters(), engine.ranks)  # before DeepSpeed's engine exists
 
 engine.prepare(model, train.make_optimizer, train.parameter_groups(model, run.config), None)
-train.run_batch(engine, loader, loader.training_step(0), run.config)
+train.run_batch(engine, loader.training_step(0), run.config)
 engine.step()
 assert_sharded(model.parameters(), engine.ranks)
 assert [buffer.dtype for name, buffer in model.named_buffers() if name.endswith(".inv_freq")] == [torch.float32] * 2

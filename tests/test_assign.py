@@ -1,7 +1,9 @@
 """--assign, and the ablations' report."""
 
 import itertools
+import json
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -10,7 +12,8 @@ import torch
 import ablate
 import ablation_report
 from assign import cheapest, choose, match
-from conftest import make_loader, make_model
+from conftest import call, make_loader, make_model
+from errors import UserError
 from interventions import INTERVENTIONS
 from losses import NO_TARGET, attention_loss, relation_loss
 
@@ -45,15 +48,48 @@ def test_matched_targets_have_the_least_loss(qwen, examples):
         torch.testing.assert_close(ours[b], min(tried))
 
 
-def test_the_report_by_hand(tmp_path):
-    def seed(score):
-        kinds = {"attribute": 100, "relation": score, "two-hop": score, "crowded": 50, "three-hop": 10}
-        kinds |= {f"{kind} triplet_recall": value for kind, value in kinds.items()}
-        row = dict.fromkeys(("grounding", "grounding_swapped", "grounding_fixed"), 1)
-        row["subsets"] = kinds | {"counts": dict.fromkeys(kinds, 10)}
-        names = [*(f"4 {how}" for how in INTERVENTIONS), "1 none", "8 none", "16 none"]
-        return {"rate": 0.001, "losses": {200: 1.0, 400: 0.01}, "conditions": dict.fromkeys(names, row)}
+def seed(score):
+    kinds = {"attribute": 100, "relation": score, "two-hop": score, "crowded": 50, "three-hop": 10}
+    kinds |= {f"{kind} triplet_recall": value for kind, value in kinds.items()}
+    row = dict.fromkeys(("grounding", "grounding_swapped", "grounding_fixed"), 1)
+    row["subsets"] = kinds | {"counts": dict.fromkeys(kinds, 10)}
+    names = [*(f"4 {how}" for how in INTERVENTIONS), "1 none", "8 none", "16 none"]
+    return {"rate": 0.001, "losses": {200: 1.0, 400: 0.01}, "conditions": dict.fromkeys(names, row)}
 
+
+def test_the_study_tunes_each_mode_alike_and_goes_on_where_it_stopped(tmp_path, monkeypatch):
+    """With stand-ins for train.py and eval.py. Plain fine-tuning does best at the highest rate, the rest lowest."""
+    trained, resumed, failures = [], [], [UserError("killed")]
+
+    def script(name, *flags):
+        given = dict(zip(flags, flags[1:], strict=False))
+        if name == "eval.py":
+            rows = [(*key.split(), row) for key, row in seed(50)["conditions"].items()]
+            return json.dumps({"conditions": [row | {"latent_steps": T, "intervene": how} for T, how, row in rows]})
+        (folder := given["--out"]).mkdir(exist_ok=True)
+        (folder / "run.json").write_text('{"finished": false}')
+        if len(trained) == 20 and failures:
+            raise failures.pop()
+        loss = given.get("--lr", 0) * (-1 if given.get("--mode") == "sft" else 1)
+        (folder / "metrics.jsonl").write_text(json.dumps({"step": given["--steps"], "val_ans": loss}))
+        (folder / "run.json").write_text('{"finished": true}')
+        trained.append(given)
+        resumed.append("--resume" in flags)
+
+    monkeypatch.setattr(ablate, "script", script)
+    monkeypatch.setattr(ablate.toy, "write_test", lambda *_: None)
+    with pytest.raises(UserError, match="killed"):
+        call(ablate, "--out", tmp_path, "--jobs", 1)
+    call(ablate, "--out", tmp_path, "--jobs", 1)
+    runs = trained[3:]  # after each seed's inputs
+    assert len(runs) == len({run["--out"] for run in runs}) == 44 and sum(resumed) == 1
+    assert Counter(run["--lr"] for run in runs[:12]) == dict.fromkeys(ablate.RATES, 4)
+    assert all(run["--lr"] == (max if run.get("--mode") == "sft" else min)(ablate.RATES) for run in runs[12:])
+    with pytest.raises(UserError, match="holds runs of --steps 1600"):
+        call(ablate, "--out", tmp_path, "--steps", 5)
+
+
+def test_the_report_by_hand(tmp_path):
     results = {name: [seed(70), seed(85), seed(100)] for name in ablate.MODES | ablate.VARIANTS}
     ablation_report.write_tables(results, tmp_path / "table.md")
     ablation_report.draw_ablations(results, tmp_path / "picture.png")

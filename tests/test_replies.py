@@ -22,7 +22,7 @@ PETS = {"A": "red cat", "B": "dog", "C": "dark red cat", "D": "None"}
         ("B", ["dog", "A dog.", "A dog is on the mat.", "A small one, I think. It is a dog.", "B. It is no red cat."]),
         ("B", ["(A) is wrong. The answer is B.", "The answer is B, because it barks.", "(A) red cat? No. Answer: B"]),
         ("A", ["A", "a.", "A: red cat", "The answer is A.", "The answer is A because it purrs.", "It is a red cat."]),
-        ("C", ["A dark red cat is there.", "Dark red cat"]),
+        ("C", ["A dark red cat is there.", "Dark red cat", "Dark red cat, dark red cat"]),
         ("D", ["None", "none."]),
         (None, ["", "E", "(Z)", "A bird sits there.", "The answer is a bird.", "Based on it, I cannot tell.", "AB"]),
         (None, ["A or B", "(A) or (B)", "A, B", "A and B", "A/B", "The answer is A or B.", "A red cat and a dog."]),

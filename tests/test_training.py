@@ -128,7 +128,7 @@ def test_every_example_weighs_the_same_at_any_budget(qwen, examples, budget):
             .mean()
         ).backward()
 
-    ours = gradient(budget, lambda loader, e: train.run_batch(e, loader, loader.training_step(0), loader.config))
+    ours = gradient(budget, lambda loader, e: train.run_batch(e, loader.training_step(0), loader.config))
     theirs = gradient(1, plain_mean)
     assert (ours - theirs).norm() < 1e-5 * theirs.norm()
 
