@@ -1,6 +1,6 @@
 """All that knows the insides of Hugging Face's models: loading one, and calling its parts one by one.
 
-Shapes: B examples, L prompt positions, S new positions, K positions so far, d the model's width.
+Shapes: B examples, L prompt positions, S new positions, K positions so far, n visual tokens, d the model's width.
 """
 
 from collections.abc import Sequence
@@ -25,11 +25,18 @@ KV = tuple[Tensor, Tensor]  # one pass's keys and values in one layer, each (B, 
 class Past:
     """What the decoder has read so far. Prompts are padded on the right, and the padding stays as a masked hole."""
 
-    def __init__(self, batch: Batch, deepstack: Sequence[Tensor]) -> None:
-        self.is_image, self.deepstack = batch.is_image, deepstack  # for reading the prompt
+    def __init__(self, batch: Batch, visual: Tensor, deepstack: Sequence[Tensor]) -> None:
+        self.is_image, self.is_visual, self.deepstack = batch.is_image, batch.is_visual, deepstack
+        self.visual = visual  # (tokens, d), every example's end to end
         self.is_real, self.padded = batch.is_prompt, not batch.is_prompt.all()  # (B, K)
         self.positions = batch.positions  # (3, B, K): time, row and column, all equal for text; 0 on padding
         self.chunks: dict[int, tuple[KV, ...]] = {}  # for each layer, what each pass added
+
+    @property
+    def v(self) -> Tensor:
+        """The visual tokens (B, n, d), 0 on padding: the tower's, or their states after the decoder's visual_layer."""
+        zeros = self.visual.new_zeros(*self.is_visual.shape, self.visual.shape[-1])
+        return zeros.masked_scatter(self.is_visual[..., None], self.visual)
 
 
 class LayerCache:
@@ -62,10 +69,10 @@ def call_layer(
 class Decoder(nn.Module):
     """The stock decoder layers and final norm, with a past that gradients flow through."""
 
-    def __init__(self, text_model: Any, three_axes: bool, checkpointing: bool) -> None:
+    def __init__(self, text_model: Any, three_axes: bool, checkpointing: bool, visual_layer: int) -> None:
         super().__init__()
         self.layers, self.norm, self.rotary = text_model.layers, text_model.norm, text_model.rotary_emb
-        self.three_axes, self.checkpointing = three_axes, checkpointing
+        self.three_axes, self.checkpointing, self.visual_layer = three_axes, checkpointing, visual_layer
 
     def read_prompt(self, prompt: Tensor, past: Past) -> Tensor:
         """(B, L, d) -> (B, 1, d), the state at each row's last real token."""
@@ -84,15 +91,17 @@ class Decoder(nn.Module):
 
     def run_layers(self, h: Tensor, positions: Tensor, mask: Tensor | None, past: Past) -> Tensor:
         rotary = self.rotary(h, positions if self.three_axes else positions[0])
-        deepstack = () if past.chunks else past.deepstack  # only the prompt has images
+        is_prompt = not past.chunks  # only it has images
         for i, layer in enumerate(self.layers):
             arguments = layer, h, rotary, mask, past.chunks.get(i, ())
             if self.checkpointing and torch.is_grad_enabled():
                 h, past.chunks[i] = checkpoint(call_layer, *arguments, use_reentrant=False)
             else:
                 h, past.chunks[i] = call_layer(*arguments)
-            if i < len(deepstack):
-                h = h.index_put((past.is_image,), h[past.is_image] + deepstack[i])
+            if is_prompt and i < len(past.deepstack):
+                h = h.index_put((past.is_image,), h[past.is_image] + past.deepstack[i])
+            if is_prompt and i + 1 == self.visual_layer:
+                past.visual = h[past.is_image]
         return h
 
 
@@ -142,7 +151,7 @@ class Tower(nn.Module):
 class Backbone:
     """A stock model taken apart. The parts share its weights, so saving `stock` saves what they learned."""
 
-    def __init__(self, stock: Any, checkpointing: bool = False) -> None:
+    def __init__(self, stock: Any, checkpointing: bool = False, visual_layer: int = 0) -> None:
         self.stock = stock
         self.adapter: Any = None  # with LoRA, peft's wrapper around `stock`
         inner, qwen = stock.model, is_qwen(stock.config)
@@ -151,12 +160,12 @@ class Backbone:
         encoder, projector = (inner.visual, None) if qwen else (inner.vision_model, inner.connector)
         self.tower = Tower(encoder, projector, self.width)
         self.embed, self.lm_head = text_model.embed_tokens, stock.lm_head
-        self.decoder = Decoder(text_model, three_axes=qwen, checkpointing=checkpointing)
+        self.decoder = Decoder(text_model, qwen, checkpointing, visual_layer)
         stop = stock.generation_config.eos_token_id
         self.stop_tokens = set(stop) if isinstance(stop, list) else {stop}
 
     @classmethod
-    def load(cls, name: str, dtype: torch.dtype, checkpointing: bool = False) -> "Backbone":
+    def load(cls, name: str, dtype: torch.dtype, checkpointing: bool = False, visual_layer: int = 0) -> "Backbone":
         # Decoder's boolean masks are sdpa's. Eager attention would add them to the scores, without an error.
         options = {"config": load_config(name), "attn_implementation": "sdpa", "output_loading_info": True}
         try:
@@ -165,7 +174,7 @@ class Backbone:
             raise UserError(f"{name}: its weights are damaged ({error})") from None
         if report["missing_keys"]:  # transformers would go on with random ones
             raise UserError(f"{name}: weights are missing, such as {min(report['missing_keys'])}")
-        return cls(stock, checkpointing)
+        return cls(stock, checkpointing, visual_layer)
 
     def add_lora(self, rank: int) -> None:
         """Freeze the model, and give every linear map in the decoder a trainable update of this rank."""

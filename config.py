@@ -34,6 +34,10 @@ class Config:
     assign: str = setting(
         "sample", "which target a step is taught; the paper samples", choices=("sample", "ordered", "matched")
     )
+    head: str = setting(
+        "paper", "similarity: ReGFormer starts at the likeness of z and v", choices=("paper", "similarity")
+    )
+    visual_layer: int = setting(0, "v is the image's states after this many decoder layers; 0: the projector's output")
     regformer_width: int = setting(1024, "d_r; a multiple of 8", least=8)
     lambda_ans: float = setting(1.0, "weight of the answer loss")
     lambda_rel: float = setting(1.0, "weight of the relation loss")
@@ -111,7 +115,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 # A run that starts from an earlier one keeps these, unless a flag says otherwise.
-INHERITED = ("mode", "latent_steps", "assign", "regformer_width", "min_visual_tokens", "max_visual_tokens", "lora")
+OF_HEAD = ("head", "visual_layer", "regformer_width")  # a trained ReGFormer is of no use with other values
+INHERITED = ("mode", "latent_steps", "assign", *OF_HEAD, "min_visual_tokens", "max_visual_tokens", "lora")
 # These change nothing that the optimiser sees, apart from rounding, so they may differ when a run is resumed.
 FREE = ("token_budget", "checkpointing", "cache_images", "workers", "threads", "eval_every", "save_every")
 
@@ -170,8 +175,9 @@ def make_config(given: dict[str, Any], earlier: Config | None = None) -> Config:
         config.latent_steps = 0
     if earlier and earlier.lora and config.lora != earlier.lora:
         raise UserError(f"{config.model} is a LoRA run, and can only go on with its own --lora {earlier.lora}")
-    if earlier and earlier.mode == config.mode == "regular" and config.regformer_width != earlier.regformer_width:
-        raise UserError(f"{config.model} can only go on with its own --regformer-width {earlier.regformer_width}")
+    for name in OF_HEAD:
+        if earlier and earlier.mode == config.mode == "regular" and getattr(config, name) != getattr(earlier, name):
+            raise UserError(f"{config.model} can only go on with its own {flag(name)} {getattr(earlier, name)}")
     check(config)
     return config
 

@@ -36,10 +36,10 @@ SOURCES: dict[str, ModuleType] = {
 }
 
 
-def from_templates(scenes: Iterator[Scene], job: Job, seed: int) -> Iterator[Asked]:
+def from_templates(scenes: Iterator[Scene], job: Job, seed: int, per_scene: int) -> Iterator[Asked]:
     for scene in scenes:
         with job.record():
-            if not (asked := templates.write_questions(scene, seed)):
+            if not (asked := templates.write_questions(scene, seed, per_scene)):
                 raise Drop("a scene with no question that has one answer")
             yield from asked
 

@@ -69,10 +69,10 @@ class ReGuLaR(nn.Module):
 
     def forward(self, batch: Batch) -> Output:
         """The training pass: the true reply is fed in, and each state predicts the token after it."""
-        prompt, reply, v, past = self.inputs(batch, batch.reply[:, :-1])
+        prompt, reply, past = self.inputs(batch, batch.reply[:, :-1])
         z, states = self.loop(prompt, reply, past, self.T)
         logits = self.lm_head(states[batch.is_answer])  # answer positions only: at all of them, logits take gigabytes
-        facts = self.regformer(z, v, batch.is_visual) if self.regformer else None
+        facts = self.regformer(z, past.v, batch.is_visual) if self.regformer else None
         return Output(logits, z, facts)
 
     @torch.no_grad()
@@ -81,7 +81,7 @@ class ReGuLaR(nn.Module):
 
         Given z (B, any number, d), the model reads those in place of its own steps.
         """
-        prompt, reply, v, past = self.inputs(batch, batch.reply)
+        prompt, reply, past = self.inputs(batch, batch.reply)
         if z is None:
             z, states = self.loop(prompt, reply, past, self.T)
         else:
@@ -98,15 +98,13 @@ class ReGuLaR(nn.Module):
             if not unfinished or length == max_new_tokens:
                 break
             states = self.loop.decoder(self.embed(token[:, None]), past)
-        return Generation(answers, z, v)
+        return Generation(answers, z, past.v)
 
-    def inputs(self, batch: Batch, reply: Tensor) -> tuple[Tensor, Tensor, Tensor, Past]:
-        """The prompt (B, L, d) with its visual tokens in place, the reply (B, A, d), those tokens (B, n, d)."""
+    def inputs(self, batch: Batch, reply: Tensor) -> tuple[Tensor, Tensor, Past]:
+        """The prompt (B, L, d) with its visual tokens in place, the reply (B, A, d), and an empty past."""
         visual, deepstack = self.tower(batch.images)  # every example's, end to end
         words = self.embed(torch.cat([batch.prompt, reply], dim=1))
         if torch.is_grad_enabled():
             words.requires_grad_()  # ZeRO-3 collects the loop's gradients when they reach its input, even a frozen one
         prompt, reply = words.split([batch.prompt.shape[1], reply.shape[1]], dim=1)
-        prompt = prompt.masked_scatter(batch.is_image[..., None], visual)
-        v = visual.new_zeros(*batch.is_visual.shape, words.shape[-1]).masked_scatter(batch.is_visual[..., None], visual)
-        return prompt, reply, v, Past(batch, deepstack)
+        return prompt.masked_scatter(batch.is_image[..., None], visual), reply, Past(batch, visual, deepstack)

@@ -19,6 +19,7 @@ from convert import SOURCES, convert, from_templates
 from errors import UserError, run_command
 from records import lines
 from scene import Job
+from templates import PER_SCENE
 
 
 def check_out(out: Path, mark: str) -> None:
@@ -44,7 +45,7 @@ def convert_source(args: argparse.Namespace) -> None:
         saved = args.out.with_suffix(".replies")
         asked = Writer(args.writer, args.writer_model, saved, args.writer_jobs).write_questions(source.scenes(job), job)
     elif args.generate or not hasattr(source, "questions"):
-        asked = from_templates(source.scenes(job), job, args.seed)
+        asked = from_templates(source.scenes(job), job, args.seed, args.per_scene)
     else:
         asked = source.questions(job)
     with closing(asked):
@@ -105,6 +106,7 @@ def make_parser() -> argparse.ArgumentParser:
             add("--questions", type=Path, help="another of the source's question files")
             add("--generate", action="store_true", help="write new questions from the scene graphs, by template")
         if hasattr(source, "scenes"):
+            add("--per-scene", type=whole_number(1), default=PER_SCENE, help="template questions a scene, at most")
             add("--writer", metavar="URL", help="send images and graphs to this OpenAI-compatible server for questions")
             add("--writer-model", metavar="NAME", help="the model there; its key is read from WRITER_API_KEY")
             add("--writer-jobs", type=whole_number(1), default=8, help="requests at a time")

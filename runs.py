@@ -29,6 +29,7 @@ from files import digest, sync, write_json
 from model import ReGuLaR
 from prompt import Prompter
 from regformer import ReGFormer
+from similarity import SimilarityReGFormer
 
 FORMAT = 1
 RUNS = Path("out")
@@ -83,12 +84,16 @@ class Run:
     def base_model(self) -> str:
         return str((self.folder / self.base).resolve()) if (self.folder / self.base).is_dir() else self.base
 
+    def new_regformer(self, width: int, relations: int) -> ReGFormer:
+        head = SimilarityReGFormer if self.config.head == "similarity" else ReGFormer
+        return head(width, relations, self.config.regformer_width)
+
     def regformer(self, width: int, relations: int) -> ReGFormer | None:
         """The trained ReGFormer, if its file is there. Labels past the run's own get fresh weights."""
         path = self.folder / "regformer.safetensors"
         if not path.exists():
             return None
-        regformer = ReGFormer(width, relations, self.config.regformer_width)
+        regformer = self.new_regformer(width, relations)
         try:
             weights = load_file(path)
         except SafetensorError as error:
@@ -148,7 +153,7 @@ def load(name: str, latent_steps: int | None = None, probe: bool = False) -> tup
     config = run.config if run else Config(mode="sft", latent_steps=0)
     if latent_steps and config.mode != "regular":
         raise UserError(f"{name} was not trained with latent steps; leave out --latent-steps")
-    prompter, backbone = load_prompter(name), Backbone.load(backbone_of(name), dtype)
+    prompter, backbone = load_prompter(name), Backbone.load(backbone_of(name), dtype, visual_layer=config.visual_layer)
     if run and config.lora:
         backbone.load_lora(run.folder)
     regformer = run.regformer(backbone.width, len(run.relations)) if run and probe else None

@@ -23,7 +23,6 @@ from example import HAS_ATTRIBUTE
 from loader import Loader
 from model import ReGuLaR
 from prompt import Prompter, load_config
-from regformer import ReGFormer
 from runs import RUNS, Run, default_dtype, recent_runs
 
 TOY_INPUTS = Path("toy-inputs")  # inside the run's folder
@@ -133,6 +132,8 @@ def open_data(run: Run, args: argparse.Namespace, engine: Engine) -> Loader:
     prompter = Prompter(run.base_model, config.mode, config.min_visual_tokens, config.max_visual_tokens)
     loader = Loader(corpus, prompter, run.relations, config, engine.rank, engine.ranks)
     loader.check_lengths()
+    if config.visual_layer > (layers := load_config(run.base_model).text_config.num_hidden_layers):
+        raise UserError(f"--visual-layer is {config.visual_layer}, but {config.model} has only {layers} layers")
 
     def record() -> None:
         run.write()
@@ -156,7 +157,7 @@ def earlier_run(run: Run) -> Run | None:
 def build_model(run: Run, loader: Loader, engine: Engine) -> ReGuLaR:
     config, earlier, dtype = run.config, earlier_run(run), getattr(torch, run.config.dtype)
     with engine.loading():
-        backbone = Backbone.load(run.base_model, dtype, config.checkpointing)
+        backbone = Backbone.load(run.base_model, dtype, config.checkpointing, config.visual_layer)
     torch.manual_seed(config.seed)  # after loading, which draws random numbers differently when it shards
     if earlier and earlier.config.lora:
         backbone.load_lora(earlier.folder)
@@ -165,7 +166,7 @@ def build_model(run: Run, loader: Loader, engine: Engine) -> ReGuLaR:
     regformer = None
     if config.mode == "regular":
         trained = earlier.regformer(backbone.width, len(run.relations)) if earlier else None
-        regformer = (trained or ReGFormer(backbone.width, len(run.relations), config.regformer_width)).to(dtype)
+        regformer = (trained or run.new_regformer(backbone.width, len(run.relations))).to(dtype)
     if config.cache_images:
         with engine.whole(backbone.tower.to(engine.device).parameters()):
             share = loader.encode_share(backbone.tower)

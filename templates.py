@@ -92,7 +92,7 @@ def candidates(scene: Scene) -> Iterator[tuple[str, str, str, list[Triplet]]]:
                 yield from looks(s, f"the thing that is {r} {phrase}", "is", [hop])
 
 
-def write_questions(scene: Scene, seed: int) -> list[Asked]:
+def write_questions(scene: Scene, seed: int, most: int = PER_SCENE) -> list[Asked]:
     least = SMALLEST * math.prod(size_of(scene.images[0]))
     large = {id for id, o in scene.objects.items() if (o.box[2] - o.box[0]) * (o.box[3] - o.box[1]) >= least}
     fair = {
@@ -100,7 +100,7 @@ def write_questions(scene: Scene, seed: int) -> list[Asked]:
         for family, question, answer, targets in candidates(scene)
         if answer != "person" and not named([answer], question) and large.issuperset(objects_in(targets))
     }
-    chosen = random.Random(f"{seed} {scene.id}").sample(list(fair.values()), min(PER_SCENE, len(fair)))
+    chosen = random.Random(f"{seed} {scene.id}").sample(list(fair.values()), min(most, len(fair)))
     asked = []
     for i, (family, question, answer, targets) in enumerate(chosen):
         anchors = set(objects_in(targets))

@@ -275,6 +275,7 @@ def test_templates_ask_only_what_has_one_answer(tmp_path):
         "What is the thing that the blue cup is standing on made of?": "wood",
     }
     assert not any("pin" in asked.question for seed in range(20) for asked in write_questions(scene, seed))
+    assert [len(write_questions(scene, 0, most)) for most in (2, 100)] == [2, 9]  # all but the pin's
 
 
 @needs_samples
