@@ -107,14 +107,14 @@ def draw_ablations(results: Results, path: Path) -> None:
     )
     figure = Figure(figsize=(2.4 * len(panels) + 1, 7.5), layout="constrained")
     figure.suptitle("Accuracy on the toy task: the mean over seeds with its 95% interval, and a cross for each seed")
+    keys = {}
     for axes, (title, (labels, series)) in zip(figure.subplots(2, len(panels) // 2).flat, panels.items(), strict=True):
         for i, (name, points) in enumerate(series.items()):
             x = [place + 0.17 * (i - (len(series) - 1) / 2) for place in range(len(labels))]
             color = f"C{i + 3 * (name not in SETS)}"
-            axes.errorbar(
-                x, list(map(statistics.fmean, points)), list(map(half_width, points)), fmt="o", c=color, label=name
-            )
-            axes.plot(x, points, "x", color=color, markersize=4, alpha=0.6)
+            means, errors = list(map(statistics.fmean, points)), list(map(half_width, points))
+            keys[name] = axes.errorbar(x, means, errors, fmt="o", color=color, elinewidth=0.7)
+            axes.plot(x, points, "x", color=color, markersize=5)
         axes.set(title=title, ylim=(0, 104), ylabel="%", xticks=range(len(labels)), xticklabels=labels)
-        axes.legend(fontsize=8, loc="lower left")
+    figure.legend(keys.values(), keys, loc="outside lower center", ncols=len(keys))
     figure.savefig(path, dpi=80)
