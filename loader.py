@@ -93,7 +93,7 @@ class Loader:
     def encode_share(self, tower: Tower) -> dict[str, Picture]:
         """The visual tokens of this rank's share of the images."""
         share = list({image.digest: image for image in self.corpus.images}.values())[self.rank :: self.ranks]
-        encoded = {}
+        encoded: dict[str, Picture] = {}
         with tqdm(desc="encoding images", total=len(share), disable=self.rank > 0 or None, leave=False) as bar:
             for first in range(0, len(share), 8):
                 pictures = {image.digest: self.picture(image) for image in share[first : first + 8]}
