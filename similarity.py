@@ -1,7 +1,7 @@
 """`--head similarity`, which is not in the paper: a ReGFormer that starts by looking where the image is like the step.
 
-The paper's head starts at random, and must learn from the boxes alone which words go with which pixels. A few hundred
-photos are too few for that. But the language model's own states already pair them up, so this head starts from those.
+The paper's head starts at random, and must learn from the boxes alone which words go with which pixels. The language
+model's own states already pair them up, so this head starts from those. It helps when photos are few.
 
 Shapes: B examples, T latent steps, n visual tokens, d the backbone's width, d_r this head's width.
 """
