@@ -45,7 +45,9 @@ def train_plainly(flags, folder):
         ("tied", 2, "--token-budget 1 --mode sft", "ds_zero3.json"),
         ("qwen", 2, "--token-budget 200 --mode text", "ds_zero3.json"),
         ("qwen3", 2, "--token-budget 1 --lora 4 --assign matched", "ds_zero3.json"),
+        ("smol", 2, "--token-budget 1 --cache-images", "ds_zero3.json"),
         ("smol", 2, "--token-budget 1 --cache-images --head similarity --visual-layer 1", "ds_zero3.json"),
+        ("qwen", 2, "--token-budget 1", "ds_zero3_low_memory.json"),
         ("qwen", 2, "--token-budget 1 --visual-layer 1", "ds_zero3_low_memory.json"),
         pytest.param(
             *("qwen", 4, "--token-budget 1", "ds_zero3.json"),
