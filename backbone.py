@@ -91,16 +91,16 @@ class Decoder(nn.Module):
 
     def run_layers(self, h: Tensor, positions: Tensor, mask: Tensor | None, past: Past) -> Tensor:
         rotary = self.rotary(h, positions if self.three_axes else positions[0])
-        is_prompt = not past.chunks  # only it has images
+        first_pass = not past.chunks  # the prompt's, which alone has images
         for i, layer in enumerate(self.layers):
             arguments = layer, h, rotary, mask, past.chunks.get(i, ())
             if self.checkpointing and torch.is_grad_enabled():
                 h, past.chunks[i] = checkpoint(call_layer, *arguments, use_reentrant=False)
             else:
                 h, past.chunks[i] = call_layer(*arguments)
-            if is_prompt and i < len(past.deepstack):
+            if first_pass and i < len(past.deepstack):
                 h = h.index_put((past.is_image,), h[past.is_image] + past.deepstack[i])
-            if is_prompt and i + 1 == self.visual_layer:
+            if first_pass and i + 1 == self.visual_layer:
                 past.visual = h[past.is_image]
         return h
 
@@ -160,7 +160,7 @@ class Backbone:
         encoder, projector = (inner.visual, None) if qwen else (inner.vision_model, inner.connector)
         self.tower = Tower(encoder, projector, self.width)
         self.embed, self.lm_head = text_model.embed_tokens, stock.lm_head
-        self.decoder = Decoder(text_model, qwen, checkpointing, visual_layer)
+        self.decoder = Decoder(text_model, three_axes=qwen, checkpointing=checkpointing, visual_layer=visual_layer)
         stop = stock.generation_config.eos_token_id
         self.stop_tokens = set(stop) if isinstance(stop, list) else {stop}
 

@@ -72,7 +72,7 @@ class ReGuLaR(nn.Module):
         prompt, reply, past = self.inputs(batch, batch.reply[:, :-1])
         z, states = self.loop(prompt, reply, past, self.T)
         logits = self.lm_head(states[batch.is_answer])  # answer positions only: at all of them, logits take gigabytes
-        facts = self.regformer(z, past.v, batch.is_visual) if self.regformer else None
+        facts = self.regformer(z, past.v, batch.is_visual) if self.regformer else None  # v: the visual tokens (B, n, d)
         return Output(logits, z, facts)
 
     @torch.no_grad()
@@ -101,7 +101,7 @@ class ReGuLaR(nn.Module):
         return Generation(answers, z, past.v)
 
     def inputs(self, batch: Batch, reply: Tensor) -> tuple[Tensor, Tensor, Past]:
-        """The prompt (B, L, d) with its visual tokens in place, the reply (B, A, d), and an empty past."""
+        """The prompt (B, L, d) with its visual tokens in place, the reply (B, A, d), and a past that holds only v."""
         visual, deepstack = self.tower(batch.images)  # every example's, end to end
         words = self.embed(torch.cat([batch.prompt, reply], dim=1))
         if torch.is_grad_enabled():

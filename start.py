@@ -132,8 +132,10 @@ def open_data(run: Run, args: argparse.Namespace, engine: Engine) -> Loader:
     prompter = Prompter(run.base_model, config.mode, config.min_visual_tokens, config.max_visual_tokens)
     loader = Loader(corpus, prompter, run.relations, config, engine.rank, engine.ranks)
     loader.check_lengths()
-    if config.visual_layer > (layers := load_config(run.base_model).text_config.num_hidden_layers):
-        raise UserError(f"--visual-layer is {config.visual_layer}, but {config.model} has only {layers} layers")
+    if config.visual_layer:
+        layers = load_config(run.base_model).text_config.num_hidden_layers
+        if config.visual_layer > layers:
+            raise UserError(f"--visual-layer is {config.visual_layer}, but {config.model} has only {layers} layers")
 
     def record() -> None:
         run.write()
