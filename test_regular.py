@@ -1,5 +1,7 @@
 """The method's tests, in the paper's order. The commands, the data and the four-GPU run are tested in tests/."""
 
+import itertools
+import json
 import math
 import random
 
@@ -8,12 +10,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+import eval as evaluate
 import runs
 import train
 from ask import ask
 from assign import choose
-from conftest import RELATIONS, call, make_loader, make_model, tiny_flags
 from data import box_tokens, make_batch
 from example import Object
 from images import open_image
@@ -21,6 +25,10 @@ from losses import NO_TARGET, answer_loss, attention_loss, relation_loss, total_
 from oracle import oracle
 from prompt import Prompter
 from regformer import ReGFormer
+from tests.fixtures import RELATIONS, make_loader, make_model, metrics_of, read_lines, tiny_flags, write_lines
+from tests.launching import (
+    call,
+)
 
 # ReGFormer: Eq. 1-6 and 8
 
@@ -171,9 +179,23 @@ def test_without_latent_steps_generation_is_the_stock_models(base, examples):
         assert ours[i] == [token for token in stock.tolist() if token not in model.backbone.stop_tokens]
 
 
-def oracle_loss(model, loader, micro, b):
-    """Eq. 11 for one example alone, with the stock model's own embeddings and positions and the oracle's loop."""
-    stock, inputs = model.backbone.stock, stock_inputs(loader, micro.examples[b])
+def boxes_to_beta(thing, sizes, grids):
+    """Uniform over the patches that the box overlaps, found by trying each."""
+    x1, y1, x2, y2 = thing.box
+    inside = [
+        image == thing.image
+        and (x1 * columns < (column + 1) * width and column * width < x2 * columns)
+        and (y1 * rows < (row + 1) * height and row * height < y2 * rows)
+        for image, ((width, height), (rows, columns)) in enumerate(zip(sizes, grids, strict=True))
+        for row in range(rows)
+        for column in range(columns)
+    ]
+    return torch.tensor(inside) / sum(inside)
+
+
+def oracle_losses(model, loader, i, relations):
+    """Eq. 10, 9 and 7 for one example alone: the stock model's embeddings and positions, and the oracle's loop."""
+    stock, inputs, example = model.backbone.stock, stock_inputs(loader, i), loader.corpus[i]
     text_model, seen = stock.get_decoder(), {}
     with text_model.register_forward_pre_hook(lambda _, args, kwargs: seen.update(kwargs), with_kwargs=True):
         stock.model.rope_deltas = None
@@ -187,7 +209,7 @@ def oracle_loss(model, loader, micro, b):
         prompt = torch.cat([prompt, model.embed(torch.tensor([[token]]))], dim=1)
         positions = F.pad(positions, (0, 1), value=positions.max() + 1)
     marker = tokenizer.encode("</latent>")
-    answer = [*tokenizer.encode(spoken(loader, micro.examples[b])), stock.generation_config.eos_token_id]
+    answer = [*tokenizer.encode(spoken(loader, i)), stock.generation_config.eos_token_id]
 
     def text_pass(inputs_embeds, **options):  # with Qwen3-VL's deepstack, as the stock model hands it over
         if seen.get("deepstack_visual_embeds"):
@@ -196,29 +218,66 @@ def oracle_loss(model, loader, micro, b):
         return text_model(inputs_embeds=inputs_embeds, **options)
 
     z, states = oracle(text_pass, prompt, model.embed(torch.tensor([marker + answer[:-1]])), positions, model.T)
-    loss = F.cross_entropy(stock.lm_head(states[0, -len(answer) :]), torch.tensor(answer))
+    ans = F.cross_entropy(stock.lm_head(states[0, -len(answer) :]), torch.tensor(answer))
+    rel = attn = torch.tensor(0.0)
+    if example.targets:
+        log_s, log_o, log_p = (part[0] for part in model.regformer(z, v, torch.ones(v.shape[:2], dtype=torch.bool)))
+        sizes = loader.corpus.sizes(i)
+        grids = [loader.prompter.grid(size) for size in sizes]
+        for t, (subject, relation, other) in zip(range(model.T), itertools.cycle(example.targets)):
+            rel = rel - log_p[t, relations.index(relation)] / model.T
+            for log_alpha, id in ((log_s, subject), (log_o, subject if relation == "has attribute" else other)):
+                beta = boxes_to_beta(example.objects[id], sizes, grids)
+                attn = attn + F.kl_div(log_alpha[t], beta, reduction="sum") / model.T
+    return torch.stack([ans, rel, attn])
 
-    beta_s, beta_o, y = (target[b] for target in micro.targets)
-    if y[0] != NO_TARGET:
-        log_s, log_o, log_p = model.regformer(z, v, torch.ones(v.shape[:2], dtype=torch.bool))
-        loss = loss + F.nll_loss(log_p[0], y)
-        for log_alpha, beta in ((log_s, beta_s), (log_o, beta_o)):
-            loss = loss + 0.1 * F.kl_div(log_alpha[0], beta[:, : v.shape[1]], reduction="batchmean")
-    return loss
+
+@pytest.fixture(scope="session")
+def six_examples(examples):
+    return write_lines(examples.with_name("six.jsonl"), read_lines(examples)[:6])
 
 
-@pytest.mark.parametrize(("T", "checkpointing"), [(1, True), (4, True), (4, False)])
-def test_the_fast_path_has_the_oracles_loss_and_every_gradient(base, examples, T, checkpointing):
-    loader, model = make_loader(base, examples, latent_steps=T), make_model(base, T, checkpointing)
-    (micro,) = loader.micro_batches(range(4), "")
-    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+@pytest.mark.parametrize(
+    ("T", "checkpointing"), [(1, "--checkpointing"), (4, "--checkpointing"), (4, "--no-checkpointing")]
+)
+def test_a_step_of_train_py_has_the_oracles_losses_and_every_gradient(base, six_examples, tmp_path, T, checkpointing):
+    flags = [*tiny_flags(base, six_examples), "--steps", 1, "--batch-size", 6, "--held-out", 0, "--token-budget", 250]
+    flags += ["--latent-steps", T, checkpointing, "--assign", "ordered", "--clip", 0, "--lr", 0, "--regformer-lr", 0]
+    flags += ["--lambda-ans", 0.7, "--lambda-rel", 1.9, "--lambda-attn", 0.3]
+    gradients = []
 
-    fast = total_loss(*three_losses(model, micro), (1, 1, 0.1))
-    slow = torch.stack([oracle_loss(model, loader, micro, b) for b in range(4)])
-    torch.testing.assert_close(fast, slow, rtol=1e-5, atol=0)
-    gradients = (torch.autograd.grad(loss.mean(), list(trained.values())) for loss in (fast, slow))
-    for name, ours, theirs in zip(trained, *gradients, strict=True):
-        assert (ours - theirs).norm() <= 1e-4 * theirs.norm() + 1e-8, name
+    def open_gate(module, _):  # so that the cross-attention stack matters
+        if isinstance(module, ReGFormer):
+            module.gate.data.fill_(0.5)
+
+    def keep_gradients(optimizer, *_):
+        gradients.extend((p.detach(), p.grad.clone()) for group in optimizer.param_groups for p in group["params"])
+
+    with register_module_forward_pre_hook(open_gate), register_optimizer_step_pre_hook(keep_gradients):
+        call(train, *flags, "--out", tmp_path)  # at a learning rate of 0, it saves the weights that it used
+
+    model, _, run = runs.load(str(tmp_path), probe=True)
+    trained = {name: p.requires_grad_() for name, p in model.named_parameters() if not name.startswith("tower.")}
+    loader = make_loader(base, six_examples)
+    ans, rel, attn = torch.stack([oracle_losses(model, loader, i, run.relations) for i in range(6)]).mean(0)
+    (logged,) = metrics_of(tmp_path)
+    assert [logged["ans"], logged["rel"], logged["attn"]] == pytest.approx([ans.item(), rel.item(), attn.item()], 1e-5)
+
+    (0.7 * ans + 1.9 * rel + 0.3 * attn).backward()
+    norm = torch.cat([p.grad.flatten() for p in trained.values()]).norm().item()
+    assert logged["grad_norm"] == pytest.approx(norm, rel=1e-4)
+    assert len(gradients) == len(trained)
+    for name, p in trained.items():  # each is found by its value, which only the norms and biases share
+        errors = [(ours - p.grad).norm() for weight, ours in gradients if weight.equal(p)]
+        assert min(errors) <= 1e-4 * p.grad.norm() + 1e-7, name
+
+
+def test_training_learns_the_answers_and_where_to_look(qwen, six_examples, tmp_path, capsys):
+    flags = [*tiny_flags(qwen, six_examples), "--steps", 80, "--batch-size", 6, "--held-out", 0, "--no-checkpointing"]
+    call(train, *flags, "--lr", 3e-3, "--regformer-lr", 1e-2, "--assign", "ordered", "--out", tmp_path / "run")
+    call(evaluate, "--checkpoint", tmp_path / "run", "--data", six_examples, "--out", tmp_path, "--json")
+    scores = json.loads(capsys.readouterr().out)
+    assert scores["accuracy"] == scores["grounding"] == scores["triplet_recall"] == 100
 
 
 @pytest.mark.parametrize("loss", [1, 2], ids=["relation", "attention"])

@@ -12,10 +12,13 @@ import torch
 import ablate
 import ablation_report
 from assign import cheapest, choose, match
-from conftest import call, make_loader, make_model
 from errors import UserError
 from interventions import INTERVENTIONS
 from losses import NO_TARGET, attention_loss, relation_loss
+from tests.fixtures import make_loader, make_model
+from tests.launching import (
+    call,
+)
 
 
 def test_ordered_goes_through_the_targets_and_starts_over():

@@ -6,7 +6,11 @@ import pytest
 import torch
 
 import bench
-from conftest import call, finish, launch
+from tests.launching import (
+    call,
+    finish,
+    fork,
+)
 from workload import Oracle, Ours, random_batch, random_model, random_regformer
 
 
@@ -39,7 +43,7 @@ def test_bench_reports_every_ratio(capsys):
 
 
 def test_zero_3_gathers_no_more_than_for_plain_fine_tuning():
-    out, _ = finish(launch("bench_gather.py", ranks=2))
+    out, _ = finish(fork("bench_gather.py", ranks=2))
     report = json.loads(next(line for line in out.splitlines() if line.startswith("{")))
     print(report)
     assert 1 <= report["step"] <= report["sft"]

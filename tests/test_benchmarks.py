@@ -15,8 +15,13 @@ from PIL import Image
 
 import benchmarks
 import eval as evaluate
-from conftest import SHARED, call, finish, launch, needs_samples, read_lines, write_lines
 from errors import UserError
+from tests.fixtures import SHARED, needs_samples, read_lines, write_lines
+from tests.launching import (
+    call,
+    finish,
+    launch,
+)
 
 REAL = SHARED / "benchmarks"
 

@@ -13,9 +13,13 @@ from PIL import Image
 
 import infer
 import toy
-from conftest import call, finish, launch
 from corpus import Corpus
 from errors import UserError
+from tests.launching import (
+    call,
+    finish,
+    fork,
+)
 
 
 def test_infer_prints_the_answer_alone_and_draws_the_probe(run, examples, tmp_path, capsys):
@@ -25,7 +29,7 @@ def test_infer_prints_the_answer_alone_and_draws_the_probe(run, examples, tmp_pa
     result = json.loads(capsys.readouterr().out)
     assert result["latent_steps"] == len(result["relations"]) == 4
     assert Image.open(tmp_path / "probe.png").width > 1000
-    assert finish(launch("infer.py", *flags))[0] == result["answer"] + "\n"
+    assert finish(fork("infer.py", *flags))[0] == result["answer"] + "\n"
 
 
 def test_infer_takes_the_latest_run_that_is_not_a_toy(run, tmp_path, monkeypatch, capsys):
@@ -57,7 +61,7 @@ def test_the_probe_never_replaces_an_input_image(run, examples):
 
 
 def test_a_mistake_ends_in_one_line(tmp_path):
-    out, err = finish(launch("infer.py", "--image", "gone.jpg", "--question", "?", cwd=tmp_path), fails=True)
+    out, err = finish(fork("infer.py", "--image", "gone.jpg", "--question", "?", cwd=tmp_path), fails=True)
     assert (out, err) == ("", "error: gone.jpg: no such image\n")
 
 

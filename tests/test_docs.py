@@ -12,7 +12,13 @@ import zipfile
 
 import pytest
 
-from conftest import ROOT, call, finish, start_process, tiny_flags
+from tests.fixtures import tiny_flags
+from tests.launching import (
+    ROOT,
+    call,
+    finish,
+    start_process,
+)
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SCRIPTS = ("train", "infer", "eval", "prepare", "ablate", "bench")

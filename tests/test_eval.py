@@ -18,13 +18,20 @@ import runs
 import train
 from ask import ask_one
 from benchmarks import Question, read
-from conftest import ROOT, call, finish, launch, read_lines, start_process, tiny_flags, write_lines
 from errors import UserError
 from example import Example, Object
 from grounding import grounding, triplets_found, truth_of
 from interventions import INTERVENTIONS, Condition, Latents, find_donors
 from metrics import Score, add_grounding
 from predictions import judge
+from tests.fixtures import read_lines, tiny_flags, write_lines
+from tests.launching import (
+    ROOT,
+    call,
+    finish,
+    fork,
+    start_process,
+)
 
 
 @pytest.fixture
@@ -74,7 +81,7 @@ def test_batches_and_ranks_change_no_reply(run, examples, scores, tmp_path):
     flags += "--checkpoint", run, "--data", examples, "--max-new-tokens", 4, "--batch-size", 5, "--json", "--out"
     torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"
     out, _ = finish(start_process(*torchrun, "--nproc-per-node", 2, ROOT / "eval.py", *flags, tmp_path / "torchrun"))
-    finish(launch("eval.py", *flags, tmp_path / "deepspeed", ranks=2, config=None))
+    finish(fork("eval.py", *flags, tmp_path / "deepspeed", ranks=2, config=None))
     single, *others = (files_in(tmp_path / name) for name in ("single", "batched", "torchrun", "deepspeed"))
     assert others == [single] * 3 and len(json.loads(out)["conditions"]) == len(single) == 6
     assert len({json.dumps([r["prediction"] for r in records]) for records in single.values()}) == 6

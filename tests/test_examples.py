@@ -10,12 +10,12 @@ import pytest
 from PIL import Image
 
 import corpus
-from conftest import make_loader, write_lines
 from corpus import Corpus
 from errors import UserError
 from example import named, parse_example
 from images import open_image
 from prompt import Prompter
+from tests.fixtures import make_loader, write_lines
 
 CUP = {"id": "a", "name": "cup", "box": [40, 10, 90, 70], "attributes": ["red", "small"]}
 TABLE = {"id": "b", "name": "coffee table", "box": [0, 60, 200, 150]}

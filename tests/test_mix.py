@@ -12,13 +12,16 @@ import pytest
 from PIL import Image
 
 import prepare
-from conftest import SHARED, call, needs_samples, read_lines, write_lines
 from copies import SAME, signature, stack
 from corpus import Corpus
 from errors import UserError
 from mix import make_multiple_choice, quotas
 from options import Options
 from scene import BRIEFLY
+from tests.fixtures import SHARED, needs_samples, read_lines, write_lines
+from tests.launching import (
+    call,
+)
 
 
 def photo(number, size=(96, 64)):

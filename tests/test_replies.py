@@ -7,9 +7,9 @@ from collections import Counter
 import pytest
 from scipy.stats import binomtest
 
-from conftest import SHARED, needs_samples
 from intervals import difference, mean, share
 from replies import after_rationale, read_choice, read_yes_no, same_answer
+from tests.fixtures import SHARED, needs_samples
 
 PETS = {"A": "red cat", "B": "dog", "C": "dark red cat", "D": "None"}
 

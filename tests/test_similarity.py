@@ -7,11 +7,14 @@ import torch
 import runs
 import train
 from backbone import Backbone
-from conftest import call, make_loader, tiny_flags
 from errors import UserError
 from model import ReGuLaR
 from similarity import SimilarityReGFormer
 from test_regular import question_batch, stock_inputs
+from tests.fixtures import make_loader, tiny_flags
+from tests.launching import (
+    call,
+)
 
 
 @pytest.mark.parametrize("d_r", [8, 16])

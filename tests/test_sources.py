@@ -11,7 +11,6 @@ import prepare
 import source_clevr
 import source_gqa
 import train
-from conftest import SHARED, call, metrics_of, needs_samples, read_lines, tiny_flags, write_lines
 from convert import SOURCES
 from corpus import Corpus
 from errors import UserError
@@ -19,6 +18,10 @@ from example import HAS_ATTRIBUTE, Object, find_anchors
 from records import json_dict, json_list
 from scene import Job, Scene, tidy_relation
 from templates import candidates, write_questions
+from tests.fixtures import SHARED, metrics_of, needs_samples, read_lines, tiny_flags, write_lines
+from tests.launching import (
+    call,
+)
 
 REAL = SHARED / "sources"
 

@@ -19,11 +19,10 @@ import runs
 import start
 import train
 from config import Config, make_config, make_parser
-from conftest import (
-    ROOT,
-    call,
-    finish,
-    launch,
+from engine import Engine
+from errors import UserError
+from loader import deal
+from tests.fixtures import (
     make_loader,
     make_model,
     metrics_of,
@@ -32,9 +31,16 @@ from conftest import (
     write_awkward_examples,
     write_lines,
 )
-from engine import Engine
-from errors import UserError
-from loader import deal
+from tests.launching import (
+    ROOT,
+    call,
+    finish,
+    fork,
+    launch,
+    steps_done,
+    wait_for_step,
+    wait_until,
+)
 
 
 def configure(flags):
@@ -288,37 +294,30 @@ def test_a_run_from_a_later_format_is_refused(tmp_path):
         runs.load(str(tmp_path))
 
 
+@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("ranks", [0, 2])
-def test_kill_9_at_random_moments_changes_nothing(qwen, examples, tmp_path, ranks):
-    kills, rng, folder = 20 if "SLOW" in os.environ else 2, random.Random(ranks), tmp_path / "killed"
+def test_kill_9_at_random_moments_changes_nothing(qwen, examples, tmp_path, ranks, kills):
+    rng, folder = random.Random(ranks), tmp_path / "killed"
     flags = [*tiny_flags(qwen, examples), "--steps", 6 * kills + 10, "--batch-size", 3, "--save-every", 2]
-    finish(launch("train.py", *flags, "--out", tmp_path / "whole", ranks=ranks))
-    metrics, partial, moments = folder / "metrics.jsonl", folder / "checkpoints" / "partial", Counter()
-
-    def wait(process, condition):
-        while not condition():
-            assert process.poll() is None, process.communicate()[1]
-            time.sleep(0.001)
-
-    def steps_done():
-        return metrics.read_text().count("\n") if metrics.exists() else 0
+    finish(fork("train.py", *flags, "--out", tmp_path / "whole", ranks=ranks))
+    partial, moments = folder / "checkpoints" / "partial", Counter()
 
     for kill in range(kills):
-        done = steps_done()
-        process = launch("train.py", *flags, "--out", folder, *["--resume"] * bool(kill), ranks=ranks)
-        wait(process, lambda done=done: steps_done() > done + 1)
+        done = steps_done(folder)
+        process = fork("train.py", *flags, "--out", folder, *(["--resume"] if kill else []), ranks=ranks)
+        wait_for_step(process, folder, done + 2)
         family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
         if kill % 2:
             time.sleep(rng.uniform(0, 0.15))
         else:
-            wait(process, lambda: not partial.exists())
-            wait(process, partial.exists)
+            wait_until(process, lambda: not partial.exists())
+            wait_until(process, partial.exists)
             time.sleep(rng.uniform(0, 0.01))
         for member in reversed(family):
             member.kill()
         finish(process, fails=True)
         moments["during a save" if partial.exists() else "between saves"] += 1
     print(dict(moments))
-    finish(launch("train.py", "--resume", "--out", folder, ranks=ranks))
+    finish(fork("train.py", "--resume", "--out", folder, ranks=ranks))
     torch.testing.assert_close(weights_of(folder), weights_of(tmp_path / "whole"), rtol=0, atol=0)
     assert metrics_of(folder) == metrics_of(tmp_path / "whole")

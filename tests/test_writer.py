@@ -8,10 +8,13 @@ import pytest
 from PIL import Image
 
 import prepare
-from conftest import call, read_lines
 from errors import UserError
 from example import Object
 from scene import Drop, Scene
+from tests.fixtures import read_lines
+from tests.launching import (
+    call,
+)
 from writer import check
 
 KEY = "a-key-for-the-test"

@@ -1,9 +1,8 @@
-"""The real `deepspeed` command on CPU ranks, held against one plain process."""
+"""ZeRO-3 on CPU ranks, held against one plain process."""
 
 import json
 import os
 import signal
-import time
 
 import pytest
 import torch
@@ -11,8 +10,17 @@ from transformers import AutoModelForImageTextToText
 
 import train
 from config import Config
-from conftest import ROOT, call, finish, launch, metrics_of, tiny_flags, weights_of, write_awkward_examples
 from errors import UserError
+from tests.fixtures import metrics_of, tiny_flags, weights_of, write_awkward_examples
+from tests.launching import (
+    ROOT,
+    call,
+    finish,
+    fork,
+    interrupt,
+    launch,
+    wait_for_step,
+)
 from zero import read_settings
 
 
@@ -49,16 +57,13 @@ def train_plainly(flags, folder):
         ("smol", 2, "--token-budget 1 --cache-images --head similarity --visual-layer 1", "ds_zero3.json"),
         ("qwen", 2, "--token-budget 1", "ds_zero3_low_memory.json"),
         ("qwen", 2, "--token-budget 1 --visual-layer 1", "ds_zero3_low_memory.json"),
-        pytest.param(
-            *("qwen", 4, "--token-budget 1", "ds_zero3.json"),
-            marks=pytest.mark.skipif("SLOW" not in os.environ, reason="four ranks run only with SLOW=1"),
-        ),
+        pytest.param("qwen", 4, "--token-budget 1", "ds_zero3.json", marks=pytest.mark.slow),
     ],
 )
 def test_sharded_training_equals_one_process(request, examples, tmp_path, backbone, ranks, settings, config):
     base = request.getfixturevalue(backbone)
     flags = [*tiny_flags(base, examples), "--steps", 5, *settings.split()]
-    finish(launch("train.py", *flags, "--out", tmp_path / "zero", ranks=ranks, config=config))
+    finish(fork("train.py", *flags, "--out", tmp_path / "zero", ranks=ranks, config=config))
     plain, start = train_plainly(flags, tmp_path)
     assert_same_update(tmp_path / "zero", plain, start)
     for ours, theirs in zip(metrics_of(tmp_path / "zero"), metrics_of(plain), strict=True):
@@ -71,13 +76,13 @@ def test_sharded_training_equals_one_process(request, examples, tmp_path, backbo
 
 def test_the_model_loads_in_shards_and_rotary_frequencies_stay_float32(qwen, examples, tmp_path):
     flags = [*tiny_flags(qwen, examples), "--dtype", "bfloat16", "--out", tmp_path / "run"]
-    finish(launch("tests/inspect_shards.py", *flags, ranks=2))
+    finish(fork("tests/inspect_shards.py", *flags, ranks=2))
 
 
 @pytest.mark.parametrize("ranks", [0, 2])
 def test_bfloat16_keeps_updates_that_are_too_small_for_it(qwen, examples, tmp_path, ranks):
     flags = [*tiny_flags(qwen, examples), "--steps", 40, "--lr", 1e-5, "--warmup", 1, "--batch-size", 2]
-    finish(launch("train.py", *flags, "--dtype", "bfloat16", "--out", tmp_path / "half", ranks=ranks))
+    finish(fork("train.py", *flags, "--dtype", "bfloat16", "--out", tmp_path / "half", ranks=ranks))
     call(train, *flags, "--out", tmp_path / "full")
     name = "model/model.layers.0.mlp.up_proj.weight"
     start, half, full = (weights_of(run)[name].bfloat16() for run in (qwen, tmp_path / "half", tmp_path / "full"))
@@ -86,39 +91,24 @@ def test_bfloat16_keeps_updates_that_are_too_small_for_it(qwen, examples, tmp_pa
     assert moved > 0.02 and moved > 0.3 * should_move
 
 
-def wait_for_step(process, folder, step):
-    metrics = folder / "metrics.jsonl"
-    while not (metrics.exists() and metrics.read_text().count("\n") >= step):
-        assert process.poll() is None, process.communicate()[1]
-        time.sleep(0.01)
-
-
-@pytest.mark.parametrize("ranks", [0, 2])
-def test_signals_save_and_resuming_is_bit_identical(qwen, examples, tmp_path, ranks):
-    flags = [
-        *tiny_flags(qwen, examples),
-        "--steps",
-        30 if ranks else 60,
-        "--dtype",
-        "bfloat16",
-        "--workers",
-        1,
-        "--save-every",
-        0,
-    ]
-    flags += ["--batch-size", 2]
-    finish(launch("train.py", *flags, "--out", tmp_path / "whole", ranks=ranks))
+@pytest.mark.parametrize(
+    ("start", "ranks"), [(fork, 0), pytest.param(launch, 2, marks=pytest.mark.slow)], ids=["python", "deepspeed"]
+)
+def test_signals_save_and_resuming_is_bit_identical(qwen, examples, tmp_path, start, ranks):
+    flags = [*tiny_flags(qwen, examples), "--steps", 30 if ranks else 60, "--batch-size", 2]
+    flags += ["--dtype", "bfloat16", "--workers", 1, "--save-every", 0]
+    finish(fork("train.py", *flags, "--out", tmp_path / "whole", ranks=ranks))
     folder, step = tmp_path / "broken", 0
     # Ctrl-C and a scheduler signal every process; `kill` signals only the command.
     for send, number in ((os.killpg, signal.SIGINT), (os.killpg, signal.SIGTERM), (os.kill, signal.SIGTERM)):
-        process = launch("train.py", *flags, "--out", folder, *["--resume"] * bool(step), ranks=ranks)
+        process = start("train.py", *flags, "--out", folder, *(["--resume"] if step else []), ranks=ranks)
         wait_for_step(process, folder, step + 2)
         send(process.pid, number)
         _, err = finish(process, fails=True)
         step = metrics_of(folder)[-1]["step"]
         assert f"stopped and saved at step {step}" in err
         assert [path.name for path in (folder / "checkpoints").iterdir()] == [f"step-{step}"]
-    finish(launch("train.py", "--resume", "--out", folder, ranks=ranks))
+    finish(fork("train.py", "--resume", "--out", folder, ranks=ranks))
     torch.testing.assert_close(weights_of(folder), weights_of(tmp_path / "whole"), rtol=0, atol=0)
     assert metrics_of(folder) == metrics_of(tmp_path / "whole")
 
@@ -126,11 +116,8 @@ def test_signals_save_and_resuming_is_bit_identical(qwen, examples, tmp_path, ra
 @pytest.mark.parametrize(("before", "after", "settings"), [(2, 1, ""), (1, 2, "--lora 4")])
 def test_resuming_on_another_number_of_ranks(qwen, examples, tmp_path, before, after, settings):
     flags, folder = [*tiny_flags(qwen, examples), "--steps", 12, *settings.split()], tmp_path / "zero"
-    process = launch("train.py", *flags, "--out", folder, ranks=before)
-    wait_for_step(process, folder, 2)
-    os.killpg(process.pid, signal.SIGTERM)
-    finish(process, fails=True)
-    assert "converting" in finish(launch("train.py", "--resume", "--out", folder, ranks=after))[1]
+    interrupt(fork("train.py", *flags, "--out", folder, ranks=before), folder)
+    assert "converting" in finish(fork("train.py", "--resume", "--out", folder, ranks=after))[1]
     assert_same_update(folder, *train_plainly(flags, tmp_path))
 
 
@@ -145,7 +132,7 @@ def test_an_error_on_one_rank_ends_all_with_its_cause(qwen, tmp_path):
 
 def test_a_loss_that_is_not_finite_on_one_rank_stops_all(poisoned, tmp_path):
     flags = [*tiny_flags(*poisoned), "--steps", 10, "--held-out", 0, "--token-budget", 1, "--save-every", 1]
-    _, err = finish(launch("train.py", *flags, "--out", tmp_path / "run", ranks=2), fails=True)
+    _, err = finish(fork("train.py", *flags, "--out", tmp_path / "run", ranks=2), fails=True)
     assert err.count("the loss is not finite") == err.count("line 8 (id 'e7')") == 2
     steps = len(metrics_of(tmp_path / "run"))
     assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == [f"step-{steps}"] * bool(steps)

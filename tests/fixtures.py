@@ -1,13 +1,8 @@
-"""What the tests share: tiny random backbones of both families, a small file of awkward examples, and ways to run."""
+"""What the tests share: tiny random backbones of both families, and a small file of awkward examples."""
 
 import json
-import os
 import random
 import shutil
-import signal
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -30,8 +25,8 @@ from loader import Loader
 from model import ReGuLaR
 from prompt import Prompter
 from regformer import ReGFormer
+from tests.launching import ROOT, call, warm_up
 
-ROOT = Path(__file__).parent
 RELATIONS = [HAS_ATTRIBUTE, "on", "under"]
 SHARED = ROOT.parent / "shared" / "data"
 needs_samples = pytest.mark.skipif(not SHARED.exists(), reason="the samples of public data are not beside the project")
@@ -53,7 +48,15 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        warm_up()
         yield
+
+
+@pytest.fixture(autouse=True)
+def unlocked():
+    yield
+    while start.LOCKS:
+        start.LOCKS.pop().release()
 
 
 @pytest.fixture(scope="session")
@@ -188,53 +191,10 @@ def make_model(base, T, checkpointing=False, dtype=torch.float32):
     return ReGuLaR(backbone, T, regformer if T else None)
 
 
-def launch(script, *flags, ranks=0, config="ds_zero3.json", **options):
-    """Start one of the real commands: under python, or under deepspeed on this many CPU ranks."""
-    command = [sys.executable, ROOT / script]
-    if ranks:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        command = [Path(sys.executable).with_name("deepspeed"), "--num_accelerators", ranks, "--master_port", port]
-        command += ["--master_addr", "127.0.0.1", ROOT / script, *(["--config", ROOT / config] if config else [])]
-    return start_process(*command, *flags, **options)
-
-
-def start_process(*command, **options):
-    cpu = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
-    return subprocess.Popen([str(part) for part in command], env=os.environ | cpu, **pipes | options)
-
-
-def finish(process, fails=False):
-    """A launched command's standard output and error. A hang is a failure."""
-    try:
-        out, err = process.communicate(timeout=600)
-    except subprocess.TimeoutExpired:
-        os.killpg(process.pid, 9)
-        raise
-    assert bool(process.returncode) == fails, f"{out[-2000:]}\n{err[-6000:]}"
-    return out, err
-
-
 def tiny_flags(base, examples):
     flags = "--preset toy --steps 3 --batch-size 5 --min-visual-tokens 4 --max-visual-tokens 24 --regformer-width 16"
     flags += " --lr 1e-3 --checkpointing --no-cache-images --workers 0 --threads 0 --dtype float32"
     return [*flags.split(), "--model", base, "--data", examples]
-
-
-def call(module, *flags):
-    """Run a script's main in this process, which saves the seconds that starting Python takes."""
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(sys, "argv", [module.__name__, *map(str, flags)])
-            module.main()
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        while start.LOCKS:
-            start.LOCKS.pop().release()
 
 
 def read_lines(path):

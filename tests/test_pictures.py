@@ -1,0 +1,76 @@
+"""The pictures, read back from their pixels. Grids are never square, so that a transposed map shows."""
+
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from scipy import ndimage
+
+import infer
+import prepare
+import runs
+from ask import Steps, ask_one, read_steps
+from draw import Probe, draw_sheet
+from tests.fixtures import write_lines
+from tests.launching import call
+
+GREY = 160, 160, 160
+
+
+def panels(path):
+    """Each copy of a grey image in a picture, row by row, as red less blue."""
+    pixels = np.asarray(Image.open(path).convert("RGB")).astype(int)
+    regions = ndimage.find_objects(ndimage.label(pixels.min(-1) < 200)[0])
+    large = [(rows, columns) for rows, columns in regions if min(pixels[rows, columns].shape[:2]) > 60]
+    large.sort(key=lambda region: ((region[0].start + region[0].stop) // 200, region[1].start))
+    return [pixels[region][..., 0] - pixels[region][..., 2] for region in large]
+
+
+def tints(panel, grid):
+    """At the centre of each token."""
+    rows, columns = ((np.arange(cells) + 0.5) * side / cells for cells, side in zip(grid, panel.shape, strict=True))
+    return panel[np.ix_(rows.astype(int), columns.astype(int))]
+
+
+def test_a_peak_is_drawn_on_its_token_in_its_image_for_its_role(tmp_path):
+    grids, images = [(2, 3), (4, 2)], [Image.new("RGB", size, GREY) for size in ((300, 200), (100, 200))]
+    alpha = np.zeros((2, 1, 6 + 8))
+    alpha[0, 0, 2] = alpha[1, 0, 6 + 5] = 1
+    draw_sheet([[Probe("?", "!", images, grids, Steps(alpha, ["on"], [1.0]))]], tmp_path / "probe.png")
+    drawn = [tints(panel, grid) for panel, grid in zip(panels(tmp_path / "probe.png"), grids * 2, strict=True)]
+    assert [np.argwhere(tint > 50).tolist() for tint in drawn] == [[[0, 2]], [], [], []]  # the subject, in red
+    assert [np.argwhere(tint < -50).tolist() for tint in drawn] == [[], [], [], [[2, 1]]]  # the object, in blue
+
+
+def test_infers_probe_shows_regformers_own_maps(run, tmp_path):
+    run = shutil.copytree(run, tmp_path / "run")
+    weights = load_file(run / "regformer.safetensors")
+    save_file(weights | {"W_K.weight": 300 * weights["W_K.weight"]}, run / "regformer.safetensors")  # sharper maps
+    noise = np.random.default_rng(0).integers(60, 190, (3, 5), dtype=np.uint8)
+    Image.fromarray(noise).resize((140, 84), Image.Resampling.NEAREST).save(image := tmp_path / "grey.png")
+    flags = "--question", "?", "--latent-steps", 1, "--max-new-tokens", 1
+    call(infer, "--checkpoint", run, "--image", image, *flags, "--probe", tmp_path / "probe.png")
+
+    model, prompter, stored = runs.load(str(run), 1, probe=True)
+    reply = ask_one(model, prompter, "?", [image], 1)
+    facts = model.regformer(reply.z[None], reply.v[None], reply.v.new_ones(1, 15).bool())
+    steps = read_steps(model, stored.relations, reply.z, reply.v)
+    assert steps.relations == [stored.relations[facts.log_p.argmax()]]
+    subject, other = (tints(panel, (3, 5)).ravel() for panel in panels(tmp_path / "probe.png"))
+    for tint, log_alpha in ((subject, facts.log_alpha_s), (-other, facts.log_alpha_o)):
+        alpha = log_alpha.exp().flatten().numpy()
+        assert tint / tint.max() == pytest.approx(alpha / alpha.max(), abs=0.02)
+    assert np.ptp(subject) > 30  # or any arrangement would pass
+
+
+def test_the_sheet_of_examples_draws_a_box_where_it_is(tmp_path):
+    Image.new("RGB", (300, 200), GREY).save(tmp_path / "grey.png")
+    cup = {"id": "a", "name": "cup", "box": [180, 40, 270, 100]}
+    example = {"id": 1, "images": ["grey.png"], "question": "?", "answer": "!", "objects": [cup]}
+    call(prepare, "show", write_lines(tmp_path / "e.jsonl", [example | {"targets": [["a", "has attribute", "red"]]}]))
+    (panel,) = panels(tmp_path / "e.sheet.png")
+    rows, columns = np.nonzero(panel < -100)
+    edges = columns.min() / panel.shape[1], columns.max() / panel.shape[1], rows.max() / panel.shape[0]
+    assert edges == pytest.approx((180 / 300, 270 / 300, 100 / 200), abs=0.02)

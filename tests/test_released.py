@@ -1,0 +1,68 @@
+"""What users stored with a released commit still opens, answers and resumes.
+
+The files are made anew by that commit's own code, taken from git's history.
+"""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+import eval as evaluate
+import train
+from tests.fixtures import metrics_of, read_lines, tiny_flags, weights_of
+from tests.launching import ROOT, call, finish, fork, interrupt
+
+FORMAT_1 = "ed1845e"
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """The folder of that commit's scripts."""
+    archive = subprocess.run(["git", "archive", FORMAT_1], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this copy lacks git's history back to {FORMAT_1}")
+    folder = tmp_path_factory.mktemp(FORMAT_1)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
+
+
+@pytest.mark.parametrize("settings", [[], ["--lora", 4]], ids=["full", "lora"])
+def test_a_finished_run_and_its_predictions(released, qwen, examples, tmp_path, capsys, settings):
+    run = tmp_path / "run"
+    finish(fork(released / "train.py", *tiny_flags(qwen, examples), *settings, "--out", run))
+    flags = ["--checkpoint", run, "--data", examples, "--max-new-tokens", 4, "--intervene", "all", "--json", "--out"]
+    before = json.loads(finish(fork(released / "eval.py", *flags, tmp_path / "before"))[0])["conditions"]
+    call(evaluate, *flags, tmp_path / "after")
+    after = json.loads(capsys.readouterr().out)["conditions"]
+    for old, new in zip(before, after, strict=True):
+        for stored, fresh in zip(read_lines(old["predictions"]), read_lines(new["predictions"]), strict=True):
+            assert stored.items() <= fresh.items()
+    assert before[0]["grounding"] == after[0]["grounding"]
+
+    call(evaluate, "--data", examples, "--predictions", before[0]["predictions"], "--json")
+    scored = json.loads(capsys.readouterr().out)
+    assert (scored["accuracy"], scored["counts"]["accuracy"]) == (before[0]["accuracy"], 23)
+    call(evaluate, "--compare", before[0]["predictions"], after[0]["predictions"], "--json")
+    compared = json.loads(capsys.readouterr().out)
+    assert (compared["difference"], compared["unpaired"]) == (0, 0)
+
+    call(train, *tiny_flags(qwen, examples), "--model", run, "--lr", 0, "--regformer-lr", 0, "--out", tmp_path / "next")
+    torch.testing.assert_close(weights_of(tmp_path / "next"), weights_of(run), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("ranks", [0, 2], ids=["python", "deepspeed"])
+def test_an_interrupted_run_ends_as_it_would_have(released, qwen, examples, tmp_path, ranks):
+    ours, theirs = tmp_path / "ours", tmp_path / "theirs"
+    flags = [*tiny_flags(qwen, examples), "--steps", 12 if ranks else 30, "--batch-size", 3]
+    interrupt(fork(released / "train.py", *flags, "--out", ours, ranks=ranks), ours)
+    assert len(metrics_of(ours)) < 10
+    shutil.copytree(ours, theirs)
+    finish(fork(released / "train.py", "--resume", "--out", theirs, ranks=ranks))
+    finish(fork("train.py", "--resume", "--out", ours, ranks=ranks))
+    torch.testing.assert_close(weights_of(ours), weights_of(theirs), rtol=0, atol=1e-5)
+    for new, old in zip(metrics_of(ours), metrics_of(theirs), strict=True):
+        assert {name: new[name] for name in old} == pytest.approx(old, rel=1e-4)
+    assert (ours / "held_out.jsonl").read_bytes() == (theirs / "held_out.jsonl").read_bytes()
