@@ -18,12 +18,12 @@ from typing import Any
 from filelock import FileLock
 from tqdm import tqdm
 
-import toy
-from ablation_report import INTERVENED, Results, draw_ablations, write_tables
+from common.errors import UserError, run_command
+from common.files import write_json
+from common.records import json_lines
 from config import PRESETS, whole_number
-from errors import UserError, run_command
-from files import write_json
-from records import json_lines
+from experiments.ablation_report import INTERVENED, Results, draw_ablations, write_tables
+from toy import scenes
 
 RATES = [PRESETS["toy"]["lr"] * factor for factor in (1, 0.5, 2)]
 MODES = {
@@ -50,7 +50,8 @@ def script(name: str, *flags: object) -> str:
 def train(folder: Path, *flags: object) -> None:
     record = folder / "run.json"
     if not (record.exists() and json.loads(record.read_bytes())["finished"]):
-        script("train.py", "--preset", "toy", "--workers", 0, "--out", folder, *flags, *["--resume"] * record.exists())
+        resume = ["--resume"] if record.exists() else []
+        script("train.py", "--preset", "toy", "--workers", 0, "--out", folder, *flags, *resume)
 
 
 class Study:
@@ -60,7 +61,7 @@ class Study:
     def prepare(self, seed: int) -> None:
         """A seed's scenes and pretrained backbone, which all its runs share."""
         train(self.folder / f"inputs-{seed}", "--seed", seed, "--steps", 1)
-        toy.write_test(self.folder / f"test-{seed}" / "examples.jsonl", seed)
+        scenes.write_test(self.folder / f"test-{seed}" / "examples.jsonl", seed)
 
     def run(self, name: str, rate: float, seed: int) -> Path:
         flags, inputs = (MODES | VARIANTS)[name].split(), self.folder / f"inputs-{seed}" / "toy-inputs"
@@ -78,7 +79,8 @@ class Study:
         folder, test = self.run(name, rate, seed), self.folder / f"test-{seed}" / "examples.jsonl"
         if not (folder / "scores.json").exists():
             calls = [["--intervene", "all"] if name in INTERVENED.values() else []]
-            calls += [["--latent-steps", "1", "8", "16"]] * (name == "ReGuLaR")
+            if name == "ReGuLaR":
+                calls.append(["--latent-steps", "1", "8", "16"])
             flags = "--checkpoint", folder, "--data", test, "--out", folder / "predictions", "--json"
             printed = [
                 json.loads(script("eval.py", *flags, "--batch-size", 200, "--max-new-tokens", 48, *c)) for c in calls
@@ -103,7 +105,8 @@ def main() -> None:
     def each(doing: str, job: Callable[..., Any], cases: Iterable[tuple[Any, ...]]) -> dict[tuple[Any, ...], Any]:
         cases = list(cases)
         with ThreadPoolExecutor(args.jobs) as pool:
-            return dict(zip(cases, tqdm(pool.map(lambda case: job(*case), cases), doing, len(cases)), strict=True))
+            results = tqdm(pool.map(lambda case: job(*case), cases), desc=doing, total=len(cases))
+            return dict(zip(cases, results, strict=True))
 
     with FileLock(args.out / ".lock"):
         plan = args.out / "plan.json"

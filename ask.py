@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
+from backbones.batch import Batch, make_batch
+from backbones.prompt import Prompter
+from common.images import open_image
 from config import whole_number
-from data import make_batch
-from images import open_image
-from model import ReGuLaR
-from prompt import Picture, Prompter, Tokens
+from model import Generation, ReGuLaR
 
 MAX_NEW_TOKENS = 1024
 
@@ -30,44 +31,44 @@ class Reply(NamedTuple):
     v: Tensor  # (n, d)
 
 
-class Steps(NamedTuple):
+class LatentSteps(NamedTuple):
+    """What ReGFormer reads out of one reply's latent steps."""
+
     alpha: np.ndarray  # (2, T, n): subject, object
     relations: list[str]  # each step's likeliest
     confidence: list[float]  # and its probability
 
 
-def ask(
-    model: ReGuLaR,
-    prompter: Prompter,
-    rows: Sequence[Tokens],
-    pictures: Sequence[Sequence[Picture]],
-    max_new_tokens: int,
-    z: Tensor | None = None,
-) -> list[Reply]:
-    batch = make_batch(rows, pictures, prompter).to(model.embed.weight.device)
-    tokens, z, v = model.generate(batch, max_new_tokens, z)
-    return [
-        Reply(prompter.text(said), *prompter.decode(said), len(said) == max_new_tokens, z[b], v[b, batch.is_visual[b]])
-        for b, said in enumerate(tokens)
-    ]
+def replies_of(generation: Generation, batch: Batch, prompter: Prompter, max_new_tokens: int) -> list[Reply]:
+    replies = []
+    for b, tokens in enumerate(generation.tokens):
+        answer, rationale = prompter.decode(tokens)
+        z, v = generation.z[b], generation.v[b, batch.is_visual[b]]
+        replies.append(Reply(prompter.text(tokens), answer, rationale, len(tokens) == max_new_tokens, z, v))
+    return replies
+
+
+def ask(model: ReGuLaR, prompter: Prompter, question: str, images: Sequence[Image.Image], max_new_tokens: int) -> Reply:
+    tokens = prompter.encode(question, [image.size for image in images])
+    prompter.check_length(tokens, model.T, "the question")
+    batch = make_batch([tokens], [prompter.pixels(image) for image in images], prompter).to(model.embed.weight.device)
+    return replies_of(model.generate(batch, max_new_tokens), batch, prompter, max_new_tokens)[0]
 
 
 def ask_one(
     model: ReGuLaR, prompter: Prompter, question: str, paths: Sequence[str | Path], max_new_tokens: int = MAX_NEW_TOKENS
 ) -> Reply:
-    images = [open_image(Path(path)) for path in paths]
-    tokens = prompter.encode(question, [image.size for image in images])
-    prompter.check_length(tokens, model.T, "the question")
-    return ask(model, prompter, [tokens], [[prompter.picture(image) for image in images]], max_new_tokens)[0]
+    """A question about some image files."""
+    return ask(model, prompter, question, [open_image(Path(path)) for path in paths], max_new_tokens)
 
 
 @torch.no_grad()
-def read_steps(model: ReGuLaR, relations: Sequence[str], z: Tensor, v: Tensor) -> Steps:
+def read_steps(model: ReGuLaR, relations: Sequence[str], z: Tensor, v: Tensor) -> LatentSteps:
     assert model.regformer
     log_alpha_s, log_alpha_o, log_p = model.regformer(z[None], v[None], v.new_ones(1, len(v), dtype=torch.bool))
     p, labels = log_p[0].exp().max(-1)
     alpha = torch.cat([log_alpha_s, log_alpha_o]).exp().cpu().numpy()
-    return Steps(alpha, [relations[label] for label in labels.tolist()], p.tolist())
+    return LatentSteps(alpha, [relations[label] for label in labels.tolist()], p.tolist())
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -1,138 +1,47 @@
-"""Speed and memory of our training step, beside plain fine-tuning and the oracle, on one batch in one process.
+"""What training and preparing data cost.
 
-A step is forward, backward and AdamW. Memory is the peak of live tensors, with weights and AdamW's moments.
+python bench.py                                    a training step's time and memory, beside plain fine-tuning's
+deepspeed bench.py gather --config ds_zero3.json   what ZeRO-3 sends between GPUs, likewise
+python bench.py data --model out/toy               each converter's time and memory, at the real sources' sizes
 """
 
 import argparse
-import itertools
-import json
-import platform
-import statistics
-import time
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from pathlib import Path
 
-import torch
-import transformers
-from torch import nn
-from tqdm import tqdm
-
-from assign import Targets
+from common.errors import run_command
 from config import whole_number
-from data import Batch
-from errors import run_command
-from runs import default_dtype
-from workload import QUESTION, SHAPES, Oracle, Ours, Plain, T, random_batch, random_model, random_regformer
-
-NEW_TOKENS = 16
-GPU = torch.cuda.is_available()
+from experiments.shapes import QUESTION, SHAPES
 
 
-def seconds(job: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    job()
-    if GPU:
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--shape", choices=SHAPES, default="256M", help="the backbone's shape (default: %(default)s)")
+    add("--batch-size", type=whole_number(1), default=8, help="examples (default: %(default)s)")
+    add("--tokens", type=whole_number(QUESTION + 1), default=500, help="of each prompt (default: %(default)s)")
+    add("--repeats", type=whole_number(1), default=3, help="timed runs; the median counts (default: %(default)s)")
+    add("--no-oracle", action="store_true", help="leave out the oracle, which takes most of the time")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--local_rank", help="added by the deepspeed command")
 
-
-def extra_bytes(job: Callable[[], Any]) -> int:
-    """The most that a job allocates at one time, beyond what was there before it."""
-    if GPU:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        job()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        job()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
-
-
-def training(ways: dict[str, nn.Module], batch: Batch, targets: Targets, repeats: int) -> dict[str, dict[str, Any]]:
-    # The ways share their weights, and so one optimiser. It skips the parameters that a way leaves without a gradient.
-    optimizer = torch.optim.AdamW(nn.ModuleDict(ways).parameters(), lr=1e-5, fused=True)
-
-    def step(way: nn.Module) -> None:
-        way(batch, targets).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    step(ways["step"])  # warms up, and allocates the moments
-    results: dict[str, dict[str, Any]] = {}
-    for name, way in tqdm(ways.items(), "memory", leave=False):
-        held = sum(p.nbytes * (3 if p.requires_grad else 1) for p in way.parameters())
-        results[name] = {"peak_mb": round((held + extra_bytes(partial(step, way))) / 1e6), "runs": []}
-    for name in tqdm([*ways] * repeats, "time", leave=False):  # in turn, so that a slow spell hits all alike
-        results[name]["runs"].append(round(seconds(partial(step, ways[name])) / len(batch.prompt), 4))
-    return {name: result | {"seconds": statistics.median(result["runs"])} for name, result in results.items()}
-
-
-@torch.no_grad()
-def answering(stock: Any, ours: Ours, batch: Batch, repeats: int) -> dict[str, dict[str, Any]]:
-    """T latent steps and NEW_TOKENS words, against as many positions of stock `generate`."""
-    ours.eval()
-    batch, positions = replace(batch, reply=batch.reply[:, :0]), T + NEW_TOKENS
-
-    def generate() -> None:
-        x, mask = Plain(stock).embed(batch, batch.reply), batch.is_prompt.long()
-        assert stock.generate(inputs_embeds=x, attention_mask=mask, max_new_tokens=positions).shape[1] == positions
-
-    jobs: dict[str, Callable[[], Any]] = {
-        "generate": generate,
-        "answer": lambda: ours.model.generate(batch, NEW_TOKENS),
-    }
-    runs: dict[str, list[float]] = {name: [] for name in jobs}
-    for name in tqdm([*jobs] * (1 + repeats), "answering", leave=False):
-        runs[name].append(round(seconds(jobs[name]) / len(batch.prompt), 4))
-    return {name: {"runs": timed, "seconds": statistics.median(timed)} for name, (_, *timed) in runs.items()}
+    modes = parser.add_subparsers(dest="mode")
+    gather = modes.add_parser("gather", help="ZeRO-3's all-gather volume; needs two ranks or more")
+    gather.add_argument("--config", required=True, help="DeepSpeed's JSON")
+    data = modes.add_parser("data", help="the converters, on about 12 GB of made-up files")
+    data.add_argument("--model", type=Path, required=True, help="a finished toy run, to start training from")
+    return parser
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--shape", choices=SHAPES, default="256M", help="the backbone's shape")
-    parser.add_argument("--batch-size", type=whole_number(1), default=8, help="examples")
-    parser.add_argument("--tokens", type=whole_number(QUESTION + 1), default=500, help="of a prompt, nearly all visual")
-    parser.add_argument("--repeats", type=whole_number(1), default=3, help="timed runs, of which the median counts")
-    parser.add_argument("--no-oracle", action="store_true", help="leave out the oracle, which takes most of the time")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    args = parser.parse_args()
-
-    torch.manual_seed(0)
-    dtype = getattr(torch, default_dtype())
-    with torch.device("cuda" if GPU else "cpu"):
-        stock, regformer = random_model(args.shape, dtype), random_regformer(args.shape, dtype)
-        batch, targets = random_batch(args.shape, args.batch_size, args.tokens)
-    ours = Ours(stock, regformer)
-    ways = {"sft": Plain(stock), "step": ours, "step_16": Ours(stock, regformer, latent_steps=16)}
-    if not args.no_oracle:
-        ways["oracle"] = Oracle(stock, regformer)
-    results = training(ways, batch, targets, args.repeats) | answering(stock, ours, batch, args.repeats)
-
-    ratios = {
-        name: round(results[above][unit] / results[below][unit], 3)
-        for name, above, below, unit in (
-            ("step_vs_sft", "step", "sft", "seconds"),
-            ("oracle_vs_step", "oracle", "step", "seconds"),
-            ("memory_vs_sft", "step", "sft", "peak_mb"),
-            ("memory_vs_sft_16", "step_16", "sft", "peak_mb"),
-            ("answer_vs_generate", "answer", "generate", "seconds"),
-        )
-        if above in results
-    }
-    cpu = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
-    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-    hardware = f"{torch.cuda.get_device_name() if GPU else cpu}, {default_dtype()}, {versions}"
-    if args.json:
-        print(json.dumps({"hardware": hardware, "settings": vars(args), "results": results, "ratios": ratios}))
-        return
-    print(f"{hardware}\n{args.shape} shape, {args.batch_size} x {args.tokens} prompt tokens, T = {T}\n")
-    print(f"{'':<10}{'s/example':>10}{'peak MB':>10}")
-    for name, result in results.items():
-        print(f"{name:<10}{result['seconds']:>10.3f}{result.get('peak_mb', ''):>10}")
-    print("\nratios", *(f"{name:<20}{ratio:>6.2f}" for name, ratio in ratios.items()), sep="\n")
+    args = make_parser().parse_args()
+    # Only the chosen mode is imported: torch in this process would count towards the converters' peak memory.
+    if args.mode == "gather":
+        from experiments.gather import main as measure
+    elif args.mode == "data":
+        from experiments.data_cost import main as measure
+    else:
+        from experiments.speed import main as measure
+    measure(args)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from errors import UserError
+from common.errors import UserError
 
 TOY = "toy"  # as --model or --data: build it, instead of loading it
 LORA_LR = 2e-4
@@ -32,7 +32,7 @@ class Config:
     )
     latent_steps: int = setting(4, "T; always 0 in the baselines")
     assign: str = setting(
-        "sample", "which target a step is taught; the paper samples", choices=("sample", "ordered", "matched")
+        "sample", "which target a latent step is taught; the paper samples", choices=("sample", "ordered", "matched")
     )
     head: str = setting(
         "paper", "similarity: ReGFormer starts at the likeness of z and v", choices=("paper", "similarity")
@@ -53,7 +53,7 @@ class Config:
     batch_size: int = setting(64, "examples an optimiser step, over all GPUs together", least=1)
     lr: float = setting(1e-5, f"peak learning rate of the language model; with --lora, at least {LORA_LR} unless given")
     regformer_lr: float = setting(0.0, "ReGFormer's peak learning rate; 0 means the same as --lr")
-    warmup: float = setting(0.03, "share of the steps in which the rate rises; then it falls along a cosine")
+    warmup: float = setting(0.03, "share of the steps in which the learning rate rises; it then falls along a cosine")
     weight_decay: float = setting(0.1, "AdamW's, on matrices only")
     clip: float = setting(1.0, "largest gradient norm; 0 means no clipping")
     lora: int = setting(0, "train a LoRA adapter of this rank instead of the whole language model")
@@ -65,14 +65,15 @@ class Config:
     token_budget: int = setting(10_000, "tokens a micro-batch, with padding; a longer example runs alone", least=1)
     checkpointing: bool = setting(True, "recompute each layer in the backward pass, to save memory")
     cache_images: bool = setting(False, "encode every image once and keep its tokens in memory; for small data")
-    workers: int = setting(4, "processes a rank that decode images; 0 does it in the trainer")
-    threads: int = setting(0, "CPU threads a rank; 0 leaves it to PyTorch")
-    eval_every: int = setting(250, "steps between validations; 0 validates only at the end")
-    save_every: int = setting(250, "steps between checkpoints; 0 saves only on SIGTERM or Ctrl-C")
+    workers: int = setting(4, "processes that decode images for each GPU; 0 does it in the trainer")
+    threads: int = setting(0, "CPU threads for each process; 0 leaves it to PyTorch")
+    eval_every: int = setting(250, "optimiser steps between validations; 0 validates only at the end")
+    save_every: int = setting(250, "optimiser steps between checkpoints; 0 saves only on SIGTERM or Ctrl-C")
 
     @property
-    def lambdas(self) -> tuple[float, float, float]:
-        return self.lambda_ans, self.lambda_rel, self.lambda_attn
+    def lambdas(self) -> dict[str, float]:
+        """Eq. 11's weights, by the name of their loss."""
+        return {name.removeprefix("lambda_"): value for name, value in vars(self).items() if name.startswith("lambda_")}
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -115,10 +116,10 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 # A run that starts from an earlier one keeps these, unless a flag says otherwise.
-OF_HEAD = ("head", "visual_layer", "regformer_width")  # a trained ReGFormer is of no use with other values
-INHERITED = ("mode", "latent_steps", "assign", *OF_HEAD, "min_visual_tokens", "max_visual_tokens", "lora")
+HEAD_SETTINGS = ("head", "visual_layer", "regformer_width")  # a trained ReGFormer is of no use with other values
+INHERITED = ("mode", "latent_steps", "assign", *HEAD_SETTINGS, "min_visual_tokens", "max_visual_tokens", "lora")
 # These change nothing that the optimiser sees, apart from rounding, so they may differ when a run is resumed.
-FREE = ("token_budget", "checkpointing", "cache_images", "workers", "threads", "eval_every", "save_every")
+FREE_ON_RESUME = ("token_budget", "checkpointing", "cache_images", "workers", "threads", "eval_every", "save_every")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -175,7 +176,7 @@ def make_config(given: dict[str, Any], earlier: Config | None = None) -> Config:
         config.latent_steps = 0
     if earlier and earlier.lora and config.lora != earlier.lora:
         raise UserError(f"{config.model} is a LoRA run, and can only go on with its own --lora {earlier.lora}")
-    for name in OF_HEAD:
+    for name in HEAD_SETTINGS:
         if earlier and earlier.mode == config.mode == "regular" and getattr(config, name) != getattr(earlier, name):
             raise UserError(f"{config.model} can only go on with its own {flag(name)} {getattr(earlier, name)}")
     check(config)
@@ -187,16 +188,15 @@ def check(config: Config) -> None:
         value = getattr(config, f.name)
         if f.type in (int, float) and not f.metadata["least"] <= value < math.inf:
             raise UserError(f"{flag(f.name)} is {value}; it must be {f.metadata['least']} or more, and finite")
-    for holds, message in (
-        (config.steps or config.epochs, "--steps or --epochs must be more than 0"),
-        (config.warmup <= 1, "--warmup is a share of the steps, from 0 to 1"),
-        (config.regformer_width % 8 == 0, "--regformer-width must be a multiple of 8, the number of heads"),
-        (config.min_visual_tokens <= config.max_visual_tokens, "--min-visual-tokens is past --max-visual-tokens"),
-        (
-            config.mode != "regular" or config.latent_steps,
-            "for --latent-steps 0, use --mode sft",
-        ),
-        (config.mode == "regular" or not config.latent_steps, f"--mode {config.mode} takes no --latent-steps"),
-    ):
-        if not holds:
-            raise UserError(message)
+    if not (config.steps or config.epochs):
+        raise UserError("--steps or --epochs must be more than 0")
+    if config.warmup > 1:
+        raise UserError("--warmup is a share of the steps, from 0 to 1")
+    if config.regformer_width % 8:
+        raise UserError("--regformer-width must be a multiple of 8, the number of heads")
+    if config.min_visual_tokens > config.max_visual_tokens:
+        raise UserError("--min-visual-tokens is past --max-visual-tokens")
+    if config.mode == "regular" and not config.latent_steps:
+        raise UserError("for --latent-steps 0, use --mode sft")
+    if config.mode != "regular" and config.latent_steps:
+        raise UserError(f"--mode {config.mode} takes no --latent-steps")

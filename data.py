@@ -1,71 +1,111 @@
-"""Examples to batches: each latent step's target, and boxes as distributions over visual tokens (§3.3, §3.4).
+"""What the latent steps are taught (§3.3, §3.4): from an example to its targets, and from their boxes to β.
 
-The example format and its targets are in example.py, whole files in corpus.py, which step gets which in assign.py.
+    anchors   the objects that the question or the answer mentions
+    targets   the facts about them: (subject, relation, object), or (object, "has attribute", the attribute)
 
-Shapes: B examples, L prompt positions, A reply positions, T latent steps, n visual tokens.
+Each latent step is taught one target. docs/data.md describes the file that examples come from.
+
+Shapes: T latent steps, n visual tokens of one example.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+import random
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from assign import Targets
-from example import Example, Object, Triplet
-from losses import NO_TARGET
-from prompt import Picture, Prompter, Tokens
+HAS_ATTRIBUTE = "has attribute"
+NO_TARGET = -1  # y, where an example has no targets
 
+Triplet = tuple[str, str, str]  # subject's id, relation, object's id; or id, HAS_ATTRIBUTE, the attribute
 Size = tuple[int, int]  # an image's width and height
 Grid = tuple[int, int]  # the rows and columns of its visual tokens
 
 
+class Object(NamedTuple):
+    name: str
+    box: tuple[float, ...]  # x1, y1, x2, y2, in pixels of the upright image
+    image: int = 0  # which of the example's images it is in
+    attributes: tuple[str, ...] = ()
+
+
 @dataclass
-class Batch:
-    """All padding is on the right."""
+class Example:
+    id: str
+    images: list[str]
+    question: str
+    answer: str
+    objects: dict[str, Object]
+    targets: list[Triplet]
+    kind: str = ""  # eval.py gives each kind's accuracy
+    source: str = ""  # the data set that it came from
+    photos: tuple[str, ...] = ()  # examples that share one are held out together, even if their image files differ
 
-    prompt: Tensor  # (B, L) token ids
-    positions: Tensor  # (3, B, L)
-    is_prompt: Tensor  # (B, L) False on padding
-    is_image: Tensor  # (B, L) where the visual tokens go
-    images: list[Picture]  # every example's, in order
-    is_visual: Tensor  # (B, n) False on padding
-    reply: Tensor  # (B, A) token ids
-    is_answer: Tensor  # (B, A) False on the closing marker and on padding
-    end_of_turn: int  # the token that ends an answer
+    def roles(self, target: Triplet) -> tuple[Object, Object]:
+        """A target's subject and object. In an attribute, one object plays both roles."""
+        subject, relation, other = target
+        return self.objects[subject], self.objects[subject if relation == HAS_ATTRIBUTE else other]
 
-    def to(self, device: torch.device) -> "Batch":
-        tensors: dict[str, Any] = {k: value.to(device) for k, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, **tensors)
-
-
-def tokenize(example: Example, sizes: Sequence[Size], prompter: Prompter) -> Tokens:
-    """An example as it is trained on. The text baseline says its targets before its answer."""
-    rationale = example.rationale() if prompter.mode == "text" else None
-    return prompter.encode(example.question, sizes, example.answer, rationale)
-
-
-def make_batch(rows: Sequence[Tokens], pictures: Sequence[Sequence[Picture]], prompter: Prompter) -> Batch:
-    prompt, is_prompt = pad([row.prompt for row in rows])
-    reply, is_reply = pad([row.reply for row in rows])
-    positions = torch.stack([pad([row.positions[axis] for row in rows])[0] for axis in range(3)])
-    is_image = (prompt == prompter.image_token) & is_prompt
-    counts = is_image.sum(-1)
-    is_visual = torch.arange(max(1, int(counts.max()))) < counts[:, None]
-    is_answer = is_reply & (torch.arange(reply.shape[1]) >= len(prompter.closing))
-    images = [picture for row in pictures for picture in row]
-    return Batch(prompt, positions, is_prompt, is_image, images, is_visual, reply, is_answer, prompter.end_of_turn)
+    def rationale(self) -> str:
+        """The targets written out, for the text baseline (Appendix A.3): `cup-on-table; cup-has_attribute-red`."""
+        return "; ".join(
+            f"{self.objects[s].name}-{r.replace(' ', '_')}-{o if r == HAS_ATTRIBUTE else self.objects[o].name}"
+            for s, r, o in self.targets
+        )
 
 
-def pad(rows: Sequence[Sequence[int] | np.ndarray]) -> tuple[Tensor, Tensor]:
-    lengths = np.array([len(row) for row in rows])
-    is_real = np.arange(lengths.max()) < lengths[:, None]
-    padded = np.zeros(is_real.shape, dtype=np.int64)
-    padded[is_real] = np.concatenate(rows)
-    return torch.from_numpy(padded), torch.from_numpy(is_real)
+# Anchors and targets (§3.3)
+
+NOT_THINGS = {"color", "image", "photo", "side"}  # scene graphs have such objects, but questions mean something else
+
+
+def find_anchors(objects: dict[str, Object], question: str, answer: str) -> set[str]:
+    """The ids of the objects that the question or the answer mentions by name."""
+    names = {thing.name for thing in objects.values()} - NOT_THINGS
+    mentioned = named(names, question) | named(names, answer)
+    return {id for id, thing in objects.items() if thing.name in mentioned}
+
+
+def touching(relations: Sequence[Triplet], anchors: Collection[str]) -> list[Triplet]:
+    """The paper's targets: every relation whose subject or object is an anchor."""
+    return [(s, r, o) for s, r, o in relations if (s in anchors or o in anchors) and r != HAS_ATTRIBUTE]
+
+
+def find_targets(
+    objects: dict[str, Object], relations: Sequence[Triplet], anchors: Collection[str], question: str, answer: str
+) -> list[Triplet]:
+    """The anchors' relations and attributes that the text names; if it names none, the anchors' relations."""
+
+    def closest(edges: list[Triplet]) -> list[Triplet]:
+        """ "Is the cup left of the jug?" means the edge between the two, not all that is left of either."""
+        return [(s, r, o) for s, r, o in edges if s in anchors and o in anchors] or edges
+
+    edges, targets = touching(relations, anchors), []
+    for relation in sorted(named({r for _, r, _ in edges}, question, verbs=True)):
+        targets += closest([(s, r, o) for s, r, o in edges if r == relation])
+
+    attributes = [(id, HAS_ATTRIBUTE, a) for id, thing in objects.items() for a in thing.attributes if id in anchors]
+    attributes += [(s, r, a) for s, r, a in relations if r == HAS_ATTRIBUTE and s in anchors]
+    values = {a for _, _, a in attributes}
+    mentioned = named(values, question) | named(values, answer)
+    targets += [(s, r, a) for s, r, a in attributes if a in mentioned]
+    return list(dict.fromkeys(targets or closest(edges)))
+
+
+# A target for each latent step, and its boxes as distributions (§3.4)
+
+
+def choose(targets: Sequence[Triplet], T: int, how: str, rng: random.Random) -> list[Triplet]:
+    """T targets: the paper's way is "sample", and "ordered" takes them as listed. Both start over when they run out."""
+    chosen: list[Triplet] = []
+    while targets and len(chosen) < T:
+        count = min(len(targets), T - len(chosen))
+        chosen += rng.sample(targets, count) if how == "sample" else targets[:count]
+    return chosen
 
 
 def box_tokens(thing: Object, sizes: Sequence[Size], grids: Sequence[Grid]) -> np.ndarray:
@@ -73,29 +113,64 @@ def box_tokens(thing: Object, sizes: Sequence[Size], grids: Sequence[Grid]) -> n
     inside = [np.zeros(grid, dtype=bool) for grid in grids]
     (rows, columns), (width, height) = grids[thing.image], sizes[thing.image]
     x1, y1, x2, y2 = thing.box
-    # Both backbones stretch the whole image over their grid, without cropping or padding.
+    # The backbones stretch the whole image over their grid, without cropping or padding.
     top, bottom = math.floor(y1 * rows / height), math.ceil(y2 * rows / height)
     left, right = math.floor(x1 * columns / width), math.ceil(x2 * columns / width)
     inside[thing.image][top:bottom, left:right] = True
     return np.concatenate([grid.ravel() for grid in inside])
 
 
-def make_targets(
-    examples: Sequence[Example],
-    sizes: Sequence[Sequence[Size]],
-    pictures: Sequence[Sequence[Picture]],
-    chosen: Sequence[Sequence[Triplet]],
+def supervision(
+    example: Example,
+    chosen: Sequence[Triplet],
+    sizes: Sequence[Size],
+    grids: Sequence[Grid],
     labels: Mapping[str, int],
-    T: int,
-) -> Targets:
-    """β is uniform over the tokens that a box overlaps, and y is the relation's label."""
-    n = max(1, *(sum(picture.rows * picture.columns for picture in row) for row in pictures))
-    y = np.full((len(examples), max(T, *map(len, chosen))), NO_TARGET)
-    beta = np.zeros((2, *y.shape, n), dtype=np.float32)
-    for b, example in enumerate(examples):
-        for t, target in enumerate(chosen[b]):
-            y[b, t] = labels[target[1]]
-            for role, thing in enumerate(example.roles(target)):
-                inside = box_tokens(thing, sizes[b], [picture.grid for picture in pictures[b]])
-                beta[role, b, t, : len(inside)] = inside / inside.sum()
-    return Targets(torch.from_numpy(beta[0]), torch.from_numpy(beta[1]), torch.from_numpy(y))
+    padded_to: tuple[int, int],
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """β^s (T, n), β^o (T, n) and y (T,). β is uniform over the tokens that a box overlaps; y labels the relation."""
+    beta_s, beta_o = np.zeros(padded_to, np.float32), np.zeros(padded_to, np.float32)
+    y = np.full(len(beta_s), NO_TARGET)
+    for t, target in enumerate(chosen):
+        subject, other = (box_tokens(thing, sizes, grids) for thing in example.roles(target))
+        beta_s[t, : len(subject)] = subject / subject.sum()
+        beta_o[t, : len(other)] = other / other.sum()
+        y[t] = labels[target[1]]
+    return beta_s, beta_o, y
+
+
+# Finding a name in a text
+
+FILLERS = {"a", "an", "the", "to", "of"}
+IRREGULAR = {"men": "man", "women": "woman", "people": "person", "children": "child", "feet": "foot"}
+
+
+def named(phrases: Iterable[str], text: str, verbs: bool = False) -> set[str]:
+    """The phrases that the text holds, in the singular or the plural; with `verbs`, with or without "-ing"."""
+    reduce = verb_stems if verbs else stems
+    return phrases_in(reduce(text), {phrase: reduce(phrase) for phrase in phrases})
+
+
+@lru_cache(maxsize=65_536)
+def stems(text: str) -> str:
+    """Words as they are compared, so that "Buses" matches "bus", and "left of" matches "to the left of"."""
+    text = " ".join(IRREGULAR.get(word, word) for word in re.findall(r"\w+", text.casefold()) if word not in FILLERS)
+    text = re.sub(r"(?<=\w\w[^s\W])s\b", "", text)  # cups -> cup, but glass and bus stay
+    text = re.sub(r"ie\b", "y", text)  # ponie(s) -> pony
+    return re.sub(r"(?<=\w[sxzh])e\b", "", text)  # boxe(s) -> box
+
+
+@lru_cache(maxsize=65_536)
+def verb_stems(text: str) -> str:
+    return re.sub(r"(?<=\w{3})(ing|e)\b", "", stems(text))  # riding, ride(s) -> rid
+
+
+def phrases_in(text: str, phrases: dict[str, str]) -> set[str]:
+    """The keys of the phrases that stand as whole words. A longer one hides its parts: "coffee table" is no "table"."""
+    present = {words for words in phrases.values() if words and words in text}
+    rest, found = f" {text} ", set()
+    for words in sorted(present, key=lambda words: (-len(words), words)):
+        while f" {words} " in rest:
+            rest = rest.replace(f" {words} ", " | ")
+            found.add(words)
+    return {key for key, words in phrases.items() if words in found}

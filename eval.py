@@ -9,25 +9,22 @@ python eval.py --compare a.jsonl b.jsonl                     is b better than a?
 
 import argparse
 import json
-import random
 from collections import defaultdict
 from pathlib import Path
 
-import benchmarks
-import predictions
-import report
 import runs
-from answering import RANK, Answerer, Exam, join_ranks
-from ask import add_flags, read_steps
-from benchmarks import BENCHMARKS, PAPER
+from ask import add_flags
+from common import ranks
+from common.errors import UserError, run_command
 from config import whole_number
-from draw import Probe, draw_sheet
-from errors import UserError, run_command
-from images import open_image
-from interventions import INTERVENTIONS, Condition
-from metrics import Score, add_grounding, score
-
-SHEET_COLUMNS = 3
+from evaluation import benchmarks, predictions, report
+from evaluation.answering import Answerer
+from evaluation.benchmarks import BENCHMARKS, PAPER
+from evaluation.interventions import INTERVENTIONS, Condition
+from evaluation.loop import answer_all, join_ranks
+from evaluation.prompts import make_prompts
+from evaluation.scores import Score, add_grounding, score
+from evaluation.sheet import make_sheet
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -63,12 +60,12 @@ def places(args: argparse.Namespace) -> dict[str, Path | None]:
     return {"examples": held_out}
 
 
-def conditions_of(args: argparse.Namespace, answerer: Answerer) -> list[Condition]:
-    trained = answerer.run.config.latent_steps if answerer.run else 0
+def conditions_of(args: argparse.Namespace, saved: runs.SavedModel) -> list[Condition]:
+    trained = saved.config.latent_steps
     ways = [*INTERVENTIONS] if "all" in (args.intervene or ()) else args.intervene or ["none"]
     conditions = list(dict.fromkeys(Condition(T, way) for T in args.latent_steps or [trained] for way in ways))
     if not trained and conditions != [(0, "none")]:
-        raise UserError(f"{answerer.name} was not trained with latent steps; leave out --latent-steps and --intervene")
+        raise UserError(f"{saved.name} was not trained with latent steps; leave out --latent-steps and --intervene")
     if any(not T and way != "none" for T, way in conditions):
         raise UserError("with --latent-steps 0 there is nothing to --intervene on")
     return conditions
@@ -76,44 +73,27 @@ def conditions_of(args: argparse.Namespace, answerer: Answerer) -> list[Conditio
 
 def score_model(args: argparse.Namespace) -> report.Results:
     args.checkpoint = args.checkpoint or runs.latest()
-    runs.Run.read_finished(args.checkpoint)
+    saved = runs.SavedModel(args.checkpoint)
     read = {name: benchmarks.read(name, place, images=True) for name, place in places(args).items()}
     if args.sheet:
         shown = {path.resolve() for questions in read.values() for q in questions for path in q.images}
         if args.sheet.suffix.lower() != ".png" or args.sheet.resolve() in shown:
             raise UserError(f"--sheet {args.sheet}: must be a .png file, and not one of the images")
-    answerer = Answerer(args.checkpoint, args.batch_size, args.max_new_tokens)
-    conditions = conditions_of(args, answerer)
-    exams = {name: Exam(answerer, questions[: args.limit], conditions) for name, questions in read.items()}
+    answerer = Answerer(saved, args.batch_size, args.max_new_tokens)
+    conditions = conditions_of(args, saved)
+    longest = max(condition.latent_steps for condition in conditions)
+    asked = {name: make_prompts(read[name][: args.limit], answerer.prompter, longest) for name in read}
 
     results: dict[Condition | None, dict[str, Score]] = defaultdict(dict)
-    for name, exam in exams.items():
-        for condition, (path, records) in exam.sit(args.out, name).items():
+    for name, prompts in asked.items():
+        for condition, (path, records) in answer_all(answerer, prompts, conditions, args.out, name).items():
             result = results[condition][name] = score(BENCHMARKS[name], read[name], records)
             result.notes["predictions"] = str(path)
-            if grounded := [i for i in range(len(exam.questions)) if exam.grounds(i, condition)]:
-                add_grounding(result, [exam.questions[i] for i in grounded], [exam.truth(i) for i in grounded])
-        if args.sheet and RANK == 0:
-            make_sheet(exam, conditions[0], results[conditions[0]][name], args.sheet)
+            if grounded := [prompt for prompt in prompts if answerer.scores_grounding(prompt, condition)]:
+                add_grounding(result, [p.question for p in grounded], [p.truth() for p in grounded])
+        if args.sheet and ranks.is_first():
+            make_sheet(answerer, prompts, conditions[0], results[conditions[0]][name].records, args.sheet)
     return results
-
-
-def make_sheet(exam: Exam, condition: Condition, result: Score, path: Path) -> None:
-    run, rows = exam.answerer.run, []
-    for right in (True, False):
-        alike = [i for i, q in enumerate(exam.questions) if q.images and result.records[q.key]["right"] == right]
-        probes = []
-        for i in random.Random(0).sample(alike, min(SHEET_COLUMNS, len(alike))):
-            question, steps = exam.questions[i], None
-            if run and exam.answerer.can_probe and condition.latent_steps and condition.intervene == "none":
-                (reply,) = exam.ask([i], condition.latent_steps, 0)
-                steps = read_steps(exam.answerer.model, run.relations, reply.z, reply.v)
-            said = result.records[question.key]["prediction"].strip()
-            verdict = f"{said}  ({'right' if right else f'WRONG, it is {question.answer}'})"
-            grids = [exam.answerer.prompter.grid(size) for size in exam.sizes(i)]
-            probes.append(Probe(question.text, verdict, [open_image(file) for file in question.images], grids, steps))
-        rows.append(probes)
-    draw_sheet(rows, path)
 
 
 def score_saved(args: argparse.Namespace, paths: list[Path]) -> list[tuple[str, Score]]:
@@ -148,10 +128,9 @@ def main() -> None:
         print(compare(args))
         return
     join_ranks()
-    results: report.Results = (
-        {None: dict(score_saved(args, [args.predictions]))} if args.predictions else score_model(args)
-    )
-    if RANK == 0:
+    results: report.Results
+    results = {None: dict(score_saved(args, [args.predictions]))} if args.predictions else score_model(args)
+    if ranks.is_first():
         print(json.dumps(report.as_json(results)) if args.json else report.as_text(results))
 
 

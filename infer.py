@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import runs
-from ask import add_flags, ask_one, read_steps
+from ask import add_flags, ask, read_steps
+from common.errors import UserError, run_command
+from common.examples import text_of
+from common.images import MAX_IMAGES, open_image
 from config import whole_number
-from draw import Probe, draw_sheet
-from errors import UserError, run_command
-from example import text_of
-from images import MAX_IMAGES, open_image
+from evaluation.pictures import Probe, draw_sheet
 
 
 def main() -> None:
@@ -38,7 +38,7 @@ def main() -> None:
     model, prompter, run = runs.load(name, args.latent_steps, probe=bool(args.probe))
     if args.probe and not (model.regformer and model.T and images):
         raise UserError(f"--probe needs an image, latent steps and {name}/regformer.safetensors")
-    reply = ask_one(model, prompter, question, args.image, args.max_new_tokens)
+    reply = ask(model, prompter, question, images, args.max_new_tokens)
     if reply.cut_short:
         print(f"the reply was cut at --max-new-tokens {args.max_new_tokens}", file=sys.stderr)
 
@@ -47,10 +47,8 @@ def main() -> None:
         result["rationale"] = reply.rationale
     if args.probe and run:
         steps = read_steps(model, run.relations, reply.z, reply.v)
-        draw_sheet(
-            [[Probe(question, reply.answer, images, [prompter.grid(image.size) for image in images], steps)]],
-            args.probe,
-        )
+        grids = [prompter.grid(image.size) for image in images]
+        draw_sheet([[Probe(question, reply.answer, images, grids, steps)]], args.probe)
         result["relations"] = steps.relations
     print(json.dumps(result) if args.json else reply.answer)
 

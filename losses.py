@@ -3,15 +3,30 @@
 Each returns one number an example, so that an example weighs the same however it is batched and however long its
 answer is. An example without targets has β = 0 and y = NO_TARGET, which make Eq. 7 and 9 zero.
 
+To add a loss, give it a name in `example_losses` and a weight `lambda_<name>` in config.py. It is then trained on,
+logged and drawn with the others.
+
 Shapes: B examples, T latent steps, n visual tokens, R relations, A reply positions, N answer tokens in the whole
 batch, V words.
 """
+
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-NO_TARGET = -1
+from data import NO_TARGET
+from regformer import Facts
+
+
+class Targets(NamedTuple):
+    """What each latent step should hold."""
+
+    beta_s: Tensor  # (B, T, n) uniform over the subject's box
+    beta_o: Tensor  # (B, T, n) uniform over the object's box
+    y: Tensor  # (B, T) the relation's label
 
 
 def kl(beta: Tensor, log_alpha: Tensor) -> Tensor:
@@ -35,7 +50,20 @@ def answer_loss(logits: Tensor, reply: Tensor, is_answer: Tensor) -> Tensor:
     return nll.new_zeros(reply.shape).masked_scatter(is_answer, nll).sum(-1) / is_answer.sum(-1)
 
 
-def total_loss(ans: Tensor, rel: Tensor, attn: Tensor, lambdas: tuple[float, float, float]) -> Tensor:
-    """Eq. 11. The paper's lambdas are 1, 1 and 0.1."""
-    lambda_ans, lambda_rel, lambda_attn = lambdas
-    return lambda_ans * ans + lambda_rel * rel + lambda_attn * attn
+def example_losses(
+    logits: Tensor, reply: Tensor, is_answer: Tensor, facts: Facts | None, targets: Targets
+) -> dict[str, Tensor]:
+    """L_ans, L_rel and L_attn by name, each (B,). The baselines have no ReGFormer, and so no facts."""
+    ans = answer_loss(logits, reply, is_answer)
+    if facts is None:
+        return {"ans": ans, "rel": torch.zeros_like(ans), "attn": torch.zeros_like(ans)}
+    return {
+        "ans": ans,
+        "rel": relation_loss(facts.log_p, targets.y),
+        "attn": attention_loss(facts.log_alpha_s, facts.log_alpha_o, targets.beta_s, targets.beta_o),
+    }
+
+
+def total_loss(losses: Mapping[str, Tensor], lambdas: Mapping[str, float]) -> Tensor:
+    """Eq. 11: L = λ_ans L_ans + λ_rel L_rel + λ_attn L_attn. -> (B,)."""
+    return torch.stack([lambdas[name] * loss for name, loss in losses.items()]).sum(0)

@@ -1,4 +1,4 @@
-"""The vision-language model with latent steps (§3.1).
+"""Qwen2.5-VL with latent steps (§3.1). Qwen3-VL and SmolVLM fit in its place.
 
     image tokens, question, <latent>,  z_1 ... z_T,  </latent>, answer
     '----------- prompt -----------'   '- steps -'   '---- reply ----'
@@ -14,11 +14,33 @@ N answer tokens in the whole batch, V words.
 from typing import NamedTuple
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
+from transformers import AutoModelForImageTextToText, PreTrainedModel
 
-from backbone import Backbone, Decoder, Past
-from data import Batch
+from backbones.backbone import Backbone
+from backbones.batch import Batch
+from backbones.decoder import Decoder, Past
+from backbones.families import load_config
+from common.errors import UserError
 from regformer import Facts, ReGFormer
+
+
+def load_qwen(name: str, dtype: torch.dtype) -> PreTrainedModel:
+    """The pretrained model, by its folder or its name on the hub. The paper's is Qwen/Qwen2.5-VL-7B-Instruct."""
+    try:
+        qwen, report = AutoModelForImageTextToText.from_pretrained(
+            name,
+            config=load_config(name),
+            dtype=dtype,
+            attn_implementation="sdpa",  # it takes Decoder's boolean masks; eager attention would add them to scores
+            output_loading_info=True,
+        )
+    except SafetensorError as error:
+        raise UserError(f"{name}: its weights are damaged ({error})") from None
+    if report["missing_keys"]:  # transformers would go on with random ones
+        raise UserError(f"{name}: weights are missing, such as {min(report['missing_keys'])}")
+    return qwen
 
 
 class LatentLoop(nn.Module):
@@ -34,6 +56,9 @@ class LatentLoop(nn.Module):
     def forward(self, prompt: Tensor, reply: Tensor, past: Past, T: int) -> tuple[Tensor, Tensor]:
         """Returns z (B, T, d), and the states (B, 1 + A, d) from just before the reply to its end."""
         h = self.decoder.read_prompt(prompt, past)  # (B, 1, d), the state at the prompt's last token
+        return self.after_prompt(h, reply, past, T)
+
+    def after_prompt(self, h: Tensor, reply: Tensor, past: Past, T: int) -> tuple[Tensor, Tensor]:
         if T == 0:
             states = torch.cat([h, self.decoder(reply, past)], dim=1) if reply.shape[1] else h
             return h[:, :0], states
@@ -61,10 +86,10 @@ class ReGuLaR(nn.Module):
     def __init__(self, backbone: Backbone, latent_steps: int, regformer: ReGFormer | None = None) -> None:
         super().__init__()
         self.backbone, self.T = backbone, latent_steps
-        self.tower = backbone.tower  # the vision encoder and projector, frozen
-        self.embed = backbone.embed
-        self.loop = LatentLoop(backbone.decoder)
-        self.lm_head = backbone.lm_head
+        self.tower = backbone.tower  # Qwen's vision encoder and projector, frozen
+        self.embed = backbone.embed  # its language model: the word embeddings,
+        self.loop = LatentLoop(backbone.decoder)  # the decoder layers,
+        self.lm_head = backbone.lm_head  # and the map from a state to logits
         self.regformer = regformer
 
     def forward(self, batch: Batch) -> Output:
@@ -76,19 +101,15 @@ class ReGuLaR(nn.Module):
         return Output(logits, z, facts)
 
     @torch.no_grad()
-    def generate(self, batch: Batch, max_new_tokens: int, z: Tensor | None = None) -> Generation:
-        """Greedy decoding. The batch's reply holds only the closing marker, and the model goes on from there.
+    def generate(self, batch: Batch, max_new_tokens: int) -> Generation:
+        """Inference: the batch's reply holds only the closing marker, and the model goes on from there."""
+        prompt, marker, past = self.inputs(batch, batch.reply)
+        z, states = self.loop(prompt, marker, past, self.T)
+        return Generation(self.decode_greedily(states, past, batch.end_of_turn, max_new_tokens), z, past.v)
 
-        Given z (B, any number, d), the model reads those in place of its own steps.
-        """
-        prompt, reply, past = self.inputs(batch, batch.reply)
-        if z is None:
-            z, states = self.loop(prompt, reply, past, self.T)
-        else:
-            _, states = self.loop(prompt, torch.cat([z.to(reply), reply], dim=1), past, 0)
-
-        answers: list[list[int]] = [[] for _ in prompt]
-        unfinished, stop_tokens = set(range(len(answers))), {batch.end_of_turn, *self.backbone.stop_tokens}
+    def decode_greedily(self, states: Tensor, past: Past, end_of_turn: int, max_new_tokens: int) -> list[list[int]]:
+        answers: list[list[int]] = [[] for _ in states]
+        unfinished, stop_tokens = set(range(len(answers))), {end_of_turn, *self.backbone.stop_tokens}
         for length in range(1, max_new_tokens + 1):
             token = self.lm_head(states[:, -1]).argmax(-1)  # (B,)
             chosen = token.tolist()
@@ -98,11 +119,11 @@ class ReGuLaR(nn.Module):
             if not unfinished or length == max_new_tokens:
                 break
             states = self.loop.decoder(self.embed(token[:, None]), past)
-        return Generation(answers, z, past.v)
+        return answers
 
     def inputs(self, batch: Batch, reply: Tensor) -> tuple[Tensor, Tensor, Past]:
         """The prompt (B, L, d) with its visual tokens in place, the reply (B, A, d), and a past that holds only v."""
-        visual, deepstack = self.tower(batch.images)  # every example's, end to end
+        visual, deepstack = self.tower(batch.images)  # every example's, end to end; deepstack is Qwen3-VL's alone
         words = self.embed(torch.cat([batch.prompt, reply], dim=1))
         if torch.is_grad_enabled():
             words.requires_grad_()  # ZeRO-3 collects the loop's gradients when they reach its input, even a frozen one

@@ -12,14 +12,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import mix
-import toy
+from common.errors import UserError, run_command
+from common.records import lines
 from config import Config, whole_number
-from convert import SOURCES, convert, from_templates
-from errors import UserError, run_command
-from records import lines
-from scene import Job
-from templates import PER_SCENE
+from sources import mix
+from sources.convert import SOURCES, convert, from_templates
+from sources.scene import Job
+from sources.templates import PER_SCENE
+from toy import scenes
 
 
 def check_out(out: Path, mark: str) -> None:
@@ -40,7 +40,7 @@ def convert_source(args: argparse.Namespace) -> None:
     check_out(args.out, f'"source": "{args.source}"')
     asked: Any
     if args.writer:
-        from writer import Writer  # the only code that sends anything anywhere
+        from sources.writer import Writer  # the only code that sends anything anywhere
 
         saved = args.out.with_suffix(".replies")
         asked = Writer(args.writer, args.writer_model, saved, args.writer_jobs).write_questions(source.scenes(job), job)
@@ -67,7 +67,7 @@ def mix_sources(args: argparse.Namespace) -> None:
 
 
 def show_examples(args: argparse.Namespace) -> None:
-    from show import show
+    from sources.show import show
 
     out = args.out or args.file.with_suffix(".sheet.png")
     if out.suffix.lower() != ".png":
@@ -77,10 +77,10 @@ def show_examples(args: argparse.Namespace) -> None:
 
 def draw_scene(args: argparse.Namespace) -> None:
     rng = random.Random(f"new scene {args.seed}")
-    scene = toy.make_scene(rng)
+    scene = scenes.make_scene(rng)
     args.out.parent.mkdir(parents=True, exist_ok=True)
-    toy.draw_scene(scene).save(args.out, "PNG")
-    asked = rng.choice(toy.questions(scene)["two-hop"])
+    scenes.draw_scene(scene).save(args.out, "PNG")
+    asked = rng.choice(scenes.questions(scene)["two-hop"])
     print(asked["question"])
     print(f"{args.out}: {asked['question']} The right answer is {asked['answer']}.", file=sys.stderr)
 

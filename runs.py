@@ -1,47 +1,43 @@
-"""A run's folder: what it holds, how a trained model is written into it, and how one is loaded from it.
+"""A run's folder, and loading a model from one. docs/usage.md lists its files.
 
-run.json                     the format's version, all settings, digests of the data, whether the run finished
-config.json, *.safetensors   the backbone (or its LoRA adapter) and its processor, as transformers saves them
-regformer.safetensors        ReGFormer; answering does not need it
-relations.json               the relation vocabulary, in the order of ReGFormer's labels
-held_out.jsonl               the examples that were not trained on
-metrics.jsonl, curves.png    the losses
+    model, prompter, run = runs.load("out/small")
+
+`assemble` is the one place where a model is put together, for training and for answering.
 """
 
 import json
-import shutil
 import sys
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from safetensors.torch import load_file
+from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
-from backbone import Backbone
+from backbones.backbone import Backbone
+from backbones.prompt import Prompter
+from common.errors import UserError
+from common.files import digest, write_json
 from config import TOY, Config
-from draw import draw_curves
-from engine import Engine
-from errors import UserError
-from files import digest, sync, write_json
-from model import ReGuLaR
-from prompt import Prompter
+from model import ReGuLaR, load_qwen
 from regformer import ReGFormer
-from similarity import SimilarityReGFormer
+from variants.similarity import SimilarityReGFormer
 
 FORMAT = 1
 RUNS = Path("out")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Run:
+    """What run.json and relations.json record."""
+
     folder: Path
     config: Config
-    base: str = ""  # the backbone that training starts from: a name, an absolute path, or a path inside the folder
-    data: dict[str, str] = field(default_factory=dict)  # digests
-    relations: list[str] = field(default_factory=list)
+    base: str  # the pretrained model: a name on the hub, an absolute path, or a path inside the folder
+    data: dict[str, str]  # digests of the examples and of their images
+    relations: list[str]  # in the order of ReGFormer's labels
     finished: bool = False
 
     @classmethod
@@ -73,35 +69,13 @@ class Run:
         record = {"finished": self.finished, "base": self.base, "data": self.data, "settings": asdict(self.config)}
         write_json(self.folder / "run.json", {"format": FORMAT} | record)
 
-    def log(self, record: dict[str, float], draw: bool) -> None:
-        """Add a step to metrics.jsonl, and with `draw` bring the curves up to date."""
-        with (self.folder / "metrics.jsonl").open("a") as metrics:
-            print(json.dumps(record), file=metrics)
-        if draw:
-            draw_curves(self.folder / "metrics.jsonl", self.folder / "curves.png")
-
     @property
     def base_model(self) -> str:
         return str((self.folder / self.base).resolve()) if (self.folder / self.base).is_dir() else self.base
 
-    def new_regformer(self, width: int, relations: int) -> ReGFormer:
-        head = SimilarityReGFormer if self.config.head == "similarity" else ReGFormer
-        return head(width, relations, self.config.regformer_width)
-
-    def regformer(self, width: int, relations: int) -> ReGFormer | None:
-        """The trained ReGFormer, if its file is there. Labels past the run's own get fresh weights."""
-        path = self.folder / "regformer.safetensors"
-        if not path.exists():
-            return None
-        regformer = self.new_regformer(width, relations)
-        try:
-            weights = load_file(path)
-        except SafetensorError as error:
-            raise UserError(f"{path}: damaged ({error})") from None
-        for name, fresh in regformer.state_dict().items():
-            weights[name] = torch.cat([weights[name].float(), fresh[len(weights[name]) :]])
-        regformer.load_state_dict(weights)
-        return regformer
+    @property
+    def regformer_file(self) -> Path:
+        return self.folder / "regformer.safetensors"
 
 
 def recent_runs() -> list[Run]:
@@ -122,73 +96,82 @@ def latest() -> str:
     )
 
 
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def default_dtype() -> str:
     return "bfloat16" if torch.cuda.is_available() else "float32"
 
 
-def load_prompter(name: str) -> Prompter:
-    run = Run.read_finished(name)
-    config = run.config if run else Config(mode="sft")
-    return Prompter(backbone_of(name), config.mode, config.min_visual_tokens, config.max_visual_tokens)
+def make_prompter(backbone: str, config: Config) -> Prompter:
+    return Prompter(backbone, config.mode, config.min_visual_tokens, config.max_visual_tokens)
 
 
-def backbone_of(name: str) -> str:
-    run = Run.read_finished(name)
-    return run.base_model if run and run.config.lora else name
+def assemble(qwen: PreTrainedModel, config: Config, relations: int, trained: Run | None) -> ReGuLaR:
+    """Wrap a pretrained model with the latent loop, and add LoRA and ReGFormer: a trained run's, or else new ones.
+
+    With no relations to tell apart there is no ReGFormer.
+    """
+    backbone = Backbone(qwen, config.checkpointing, config.visual_layer)
+    if trained and trained.config.lora:
+        backbone.load_lora(trained.folder)
+    elif config.lora:
+        backbone.add_lora(config.lora)
+
+    regformer = None
+    if config.mode == "regular" and relations:
+        head = SimilarityReGFormer if config.head == "similarity" else ReGFormer
+        regformer = head(backbone.width, relations, config.regformer_width)
+        if trained and trained.regformer_file.exists():
+            load_regformer(regformer, trained.regformer_file)
+        regformer.to(qwen.dtype)
+    return ReGuLaR(backbone, config.latent_steps, regformer)
 
 
-def fingerprint(name: str) -> str:
-    """Changes with anything in a checkpoint that its replies depend on: weights, tokenizer, template and settings."""
-    base = backbone_of(name)
-    commit = "" if Path(base).is_dir() else Path(cached_file(base, "config.json")).parent.name  # of a model on the hub
-    # Not every JSON file: one that the user adds, such as saved scores, must not make a killed evaluation start over.
-    parts = ["*.safetensors", "pytorch_model*.bin", "*config.json", "tokenizer*", "chat_template*", "run.json"]
-    paths = {path for place in (base, name) for part in parts for path in Path(place).glob(part)}
-    return commit + "".join(sorted(map(digest, paths)))
+def load_regformer(regformer: ReGFormer, path: Path) -> None:
+    """Relations that the file does not know, which come last, keep their new weights."""
+    try:
+        weights = load_file(path)
+    except SafetensorError as error:
+        raise UserError(f"{path}: damaged ({error})") from None
+    for name, new in regformer.state_dict().items():
+        weights[name] = torch.cat([weights[name].float(), new[len(weights[name]) :]])
+    regformer.load_state_dict(weights)
+
+
+class SavedModel:
+    """What --checkpoint names: a finished run, or a stock model. No weights are read before `load`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.run = Run.read_finished(name)
+        self.config = self.run.config if self.run else Config(mode="sft", latent_steps=0)
+        self.backbone = self.run.base_model if self.run and self.config.lora else name
+        self.relations = self.run.relations if self.run and self.run.regformer_file.exists() else []
+
+    def prompter(self) -> Prompter:
+        return make_prompter(self.backbone, self.config)
+
+    def load(self, latent_steps: int | None = None, probe: bool = False) -> ReGuLaR:
+        if latent_steps and self.config.mode != "regular":
+            raise UserError(f"{self.name} was not trained with latent steps; leave out --latent-steps")
+        config = self.config if latent_steps is None else replace(self.config, latent_steps=latent_steps)
+        qwen = load_qwen(self.backbone, getattr(torch, default_dtype()))
+        model = assemble(qwen, config, len(self.relations) if probe else 0, self.run)
+        return model.requires_grad_(False).to(default_device()).eval()
+
+    def fingerprint(self) -> str:
+        """Changes with any of its files that its replies depend on: weights, tokenizer, template and settings."""
+        on_hub = not Path(self.backbone).is_dir()
+        commit = Path(cached_file(self.backbone, "config.json")).parent.name if on_hub else ""
+        # Not every JSON file: one that the user adds, such as saved scores, must not restart a killed evaluation.
+        parts = ["*.safetensors", "pytorch_model*.bin", "*config.json", "tokenizer*", "chat_template*", "run.json"]
+        paths = {path for place in (self.backbone, self.name) for part in parts for path in Path(place).glob(part)}
+        return commit + "".join(sorted(map(digest, paths)))
 
 
 def load(name: str, latent_steps: int | None = None, probe: bool = False) -> tuple[ReGuLaR, Prompter, Run | None]:
     """A finished run, or a stock model, ready to answer. With `probe`, its ReGFormer too if it has one."""
-    run, dtype = Run.read_finished(name), getattr(torch, default_dtype())
-    config = run.config if run else Config(mode="sft", latent_steps=0)
-    if latent_steps and config.mode != "regular":
-        raise UserError(f"{name} was not trained with latent steps; leave out --latent-steps")
-    prompter, backbone = load_prompter(name), Backbone.load(backbone_of(name), dtype, visual_layer=config.visual_layer)
-    if run and config.lora:
-        backbone.load_lora(run.folder)
-    regformer = run.regformer(backbone.width, len(run.relations)) if run and probe else None
-    T = config.latent_steps if latent_steps is None else latent_steps
-    model = ReGuLaR(backbone, T, regformer.to(dtype) if regformer else None)
-    return model.requires_grad_(False).to("cuda" if torch.cuda.is_available() else "cpu").eval(), prompter, run
-
-
-def export(run: Run, model: ReGuLaR, prompter: Prompter, engine: Engine) -> None:
-    """Write the trained model. The run counts as finished, and loses its checkpoint, only once all is on the disk."""
-
-    def gather(parameters: dict[str, nn.Parameter]) -> dict[str, Tensor]:
-        weights = {}
-        for name, parameter in parameters.items():
-            with engine.whole([parameter]):  # every rank takes part, though only the first keeps the result
-                if engine.rank == 0:
-                    weights[name] = parameter.detach().to("cpu", copy=True)
-        return weights
-
-    backbone = gather(model.backbone.trained_parameters())
-    regformer = gather(dict(model.regformer.named_parameters())) if model.regformer else None
-
-    def write() -> None:
-        try:
-            model.backbone.save(run.folder, backbone)
-            prompter.save(run.folder)
-            if regformer:
-                save_file(regformer, run.folder / "regformer.safetensors")
-        except SafetensorError as error:
-            raise UserError(f"{run.folder}: could not write the model ({error}); make room and --resume") from error
-        for path in [*run.folder.iterdir(), run.folder]:
-            sync(path)
-        run.finished = True
-        run.write()
-        sync(run.folder)
-        shutil.rmtree(run.folder / "checkpoints", ignore_errors=True)
-
-    engine.on_first(write)
+    saved = SavedModel(name)
+    return saved.load(latent_steps, probe), saved.prompter(), saved.run

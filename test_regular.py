@@ -16,19 +16,20 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import eval as evaluate
 import runs
 import train
-from ask import ask
-from assign import choose
-from data import box_tokens, make_batch
-from example import Object
-from images import open_image
-from losses import NO_TARGET, answer_loss, attention_loss, relation_loss, total_loss
-from oracle import oracle
-from prompt import Prompter
-from regformer import ReGFormer
+from backbones.batch import make_batch
+from backbones.prompt import Prompter
+from common.images import open_image
+from config import Config
+from data import NO_TARGET, Object, box_tokens, choose
+from experiments.oracle import oracle
+from losses import Targets, answer_loss, attention_loss, example_losses, relation_loss, total_loss
+from model import ReGuLaR
+from regformer import Facts, ReGFormer
 from tests.fixtures import RELATIONS, make_loader, make_model, metrics_of, read_lines, tiny_flags, write_lines
 from tests.launching import (
     call,
 )
+from training.one_process import OneProcess
 
 # ReGFormer: Eq. 1-6 and 8
 
@@ -131,7 +132,15 @@ def test_eq_10_by_hand():
 
 
 def test_eq_11_by_hand():
-    assert total_loss(*torch.tensor([2.0, 3, 5]), (1, 10, 0.1)).item() == pytest.approx(2 + 30 + 0.5)
+    """One latent step, two visual tokens and one answer token, through the two functions that training calls."""
+    alpha_s, alpha_o, p = (torch.tensor([[pair]]) for pair in ([1 / 2, 1 / 2], [3 / 4, 1 / 4], [1 / 8, 7 / 8]))
+    targets = Targets(beta_s=torch.tensor([[[1.0, 0]]]), beta_o=torch.tensor([[[0.0, 1]]]), y=torch.tensor([[0]]))
+    logits, reply = torch.tensor([[1.0, 31]]).log(), torch.tensor([[0]])
+    losses = example_losses(logits, reply, reply == 0, Facts(alpha_s.log(), alpha_o.log(), p.log()), targets)
+    bits = {name: loss.item() / math.log(2) for name, loss in losses.items()}
+    assert bits == pytest.approx({"ans": 5, "rel": 3, "attn": 1 + 2})
+    total = total_loss(losses, Config(lambda_ans=1, lambda_rel=10, lambda_attn=100).lambdas)
+    assert total.item() / math.log(2) == pytest.approx(5 + 30 + 300)
 
 
 # The latent steps (§3.1), on each backbone. Examples 0 to 3 have 1, 2, 0 and 1 images; the last two have no targets.
@@ -149,13 +158,6 @@ def stock_inputs(loader, i, text_after=""):
 def spoken(loader, i):
     """The answer as the template has it: after a space, or at the start of a line."""
     return " " * ("assistant\n" not in loader.prompter.processor.chat_template) + loader.corpus[i].answer
-
-
-def three_losses(model, micro):
-    batch, (beta_s, beta_o, y) = micro.batch, micro.targets
-    logits, _, facts = model(batch)
-    attn = attention_loss(facts.log_alpha_s, facts.log_alpha_o, beta_s, beta_o)
-    return answer_loss(logits, batch.reply, batch.is_answer), relation_loss(facts.log_p, y), attn
 
 
 @torch.no_grad()
@@ -280,18 +282,19 @@ def test_training_learns_the_answers_and_where_to_look(qwen, six_examples, tmp_p
     assert scores["accuracy"] == scores["grounding"] == scores["triplet_recall"] == 100
 
 
-@pytest.mark.parametrize("loss", [1, 2], ids=["relation", "attention"])
+@pytest.mark.parametrize("loss", ["rel", "attn"])
 def test_each_auxiliary_loss_reaches_the_language_model_and_never_the_tower(base, examples, loss):
     model = make_model(base, T=4, checkpointing=True)
     (micro,) = make_loader(base, examples).micro_batches(range(4), "")
-    three_losses(model, micro)[loss].sum().backward()
+    engine = OneProcess(model, torch.optim.SGD(model.parameters()), clip=0, device=torch.device("cpu"))
+    train.forward(engine, micro, Config())[loss].sum().backward()
     assert all(p.grad.abs().sum() > 0 for p in (*model.loop.parameters(), model.embed.weight))
     assert all(p.grad is None for p in (*model.tower.parameters(), model.lm_head.weight))
 
 
 def questions(loader, chosen):
     rows = [loader.prompter.encode(loader.corpus[i].question, loader.corpus.sizes(i)) for i in chosen]
-    return rows, [[loader.picture(image) for image in loader.corpus.images_of(i)] for i in chosen]
+    return rows, [loader.image(file) for i in chosen for file in loader.corpus.images_of(i)]
 
 
 def question_batch(loader, chosen):
@@ -321,8 +324,8 @@ def test_an_answer_depends_neither_on_its_batch_nor_on_earlier_questions(base, e
 def brightness(picture, qwen):
     """The brightest pixel that the tower is given for each visual token."""
     if qwen:  # a row of pixel values is one patch, and four in a row make a token
-        return picture.values.view(picture.rows * picture.columns, -1).amax(-1)
-    return F.adaptive_max_pool2d(picture.values.amax(1), (picture.rows, picture.columns)).flatten()
+        return picture.pixels.view(math.prod(picture.grid), -1).amax(-1)
+    return F.adaptive_max_pool2d(picture.pixels.amax(1), picture.grid).flatten()
 
 
 def test_a_painted_box_lights_exactly_its_tokens(base):
@@ -341,14 +344,14 @@ def test_a_painted_box_lights_exactly_its_tokens(base):
             )
         box = edges[0][0], edges[1][0], edges[0][1], edges[1][1]
         images[which].paste("white", box)
-        pictures = [prompter.picture(image) for image in images]
+        pictures = [prompter.pixels(image) for image in images]
         painted = torch.cat([brightness(picture, prompter.qwen) for picture in pictures]) > 0
         assert box_tokens(Object("box", box, which), sizes, [p.grid for p in pictures]).tolist() == painted.tolist()
 
 
 def test_beta_is_uniform_over_the_box_and_an_edge_on_a_border_adds_no_token(qwen, examples):
     loader = make_loader(qwen, examples)
-    picture = loader.prompter.picture(Image.new("RGB", (112, 56)))  # 2 rows of 4 tokens
+    picture = loader.prompter.pixels(Image.new("RGB", (112, 56)))  # 2 rows of 4 tokens
     assert box_tokens(Object("", (28, 0, 84, 28)), [(112, 56)], [picture.grid]).nonzero()[0].tolist() == [1, 2]
     (micro,) = loader.micro_batches([0], "")
     for beta in (*micro.targets.beta_s[0], *micro.targets.beta_o[0]):
@@ -367,17 +370,18 @@ def test_targets_are_sampled_without_replacement_and_start_over():
 
 
 @pytest.mark.parametrize("flags", [[], ["--lora", 4]], ids=["full", "lora"])
-def test_a_saved_run_answers_as_the_trained_model_did(base, examples, tmp_path, monkeypatch, flags):
-    trained, export = [], runs.export
-    monkeypatch.setattr(runs, "export", lambda run, model, *rest: (trained.append(model), export(run, model, *rest)))
-    call(train, *tiny_flags(base, examples), *flags, "--out", tmp_path)
+def test_a_saved_run_answers_as_the_trained_model_did(base, examples, tmp_path, flags):
+    models = []
+    with register_module_forward_pre_hook(lambda module, _: models.append(module)):
+        call(train, *tiny_flags(base, examples), *flags, "--out", tmp_path)
+    trained = next(module for module in models if isinstance(module, ReGuLaR))
     loader = make_loader(base, examples)
-    before = ask(trained[0], loader.prompter, *questions(loader, range(4)), 8)
+    before = trained.generate(question_batch(loader, range(4)), 8)
 
     loaded, loader.prompter, _ = runs.load(str(tmp_path), probe=True)
-    torch.testing.assert_close(loaded.regformer.state_dict(), trained[0].regformer.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(loaded.regformer.state_dict(), trained.regformer.state_dict(), rtol=0, atol=0)
     (tmp_path / "regformer.safetensors").unlink()
-    after = ask(runs.load(str(tmp_path))[0], loader.prompter, *questions(loader, range(4)), 8)
-    assert [reply.answer for reply in after] == [reply.answer for reply in before]
-    torch.testing.assert_close([reply.z for reply in after], [reply.z for reply in before])
-    assert not torch.allclose(before[0].z, make_model(base, 4).generate(question_batch(loader, [0]), 1).z[0], atol=1e-2)
+    after = runs.load(str(tmp_path))[0].generate(question_batch(loader, range(4)), 8)
+    assert after.tokens == before.tokens
+    torch.testing.assert_close(after.z, before.z)
+    assert not torch.allclose(before.z, make_model(base, 4).generate(question_batch(loader, range(4)), 1).z, atol=1e-2)

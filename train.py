@@ -1,9 +1,9 @@
-"""Train ReGuLaR or one of its baselines (§3.4, Appendix A.1). One loop serves both launchers:
+"""Train ReGuLaR or one of its baselines (§3.4, Appendix A.1). One loop serves both commands:
 
-    python train.py --preset toy
     deepspeed train.py --config ds_zero3.json
+    python train.py --preset toy
 
-The settings are in config.py, what comes before the first step in start.py, the log and the saving in monitor.py.
+The settings are in config.py. "Step" here is an optimiser step: one batch, taken in micro-batches that fit a GPU.
 
 Shapes: B examples of a micro-batch.
 """
@@ -11,107 +11,127 @@ Shapes: B examples of a micro-batch.
 import math
 import sys
 from contextlib import closing
+from typing import Any
 
 import torch
 from torch import Tensor
 
-import checkpoint
-import runs
-import start
-from assign import Targets, match
+from common import ranks
+from common.errors import run_command
 from config import Config, make_parser
-from engine import Engine, Groups
-from errors import run_command
-from loader import Loader, MicroBatch
-from losses import answer_loss, attention_loss, relation_loss, total_loss
+from losses import example_losses, total_loss
 from model import ReGuLaR
-from monitor import Monitor, Rows
+from runs import Run
+from training import checkpoint, start
+from training.export import export
+from training.flags import Plan, read_flags
+from training.launch import Launch, Stop, start_process
+from training.loader import Loader, MicroBatch
+from training.log import Log
+from training.measure import MeanLosses, gradient_norm
+from training.one_process import OneProcess
+from variants.matching import Candidates, match
 
 
-def example_losses(engine: Engine, micro: MicroBatch, config: Config) -> Tensor:
-    """L_ans, L_rel and L_attn of each example, (3, B). The baselines have only the first."""
-    batch = micro.batch.to(engine.device)
-    logits, _, facts = engine.model(batch)
-    ans = answer_loss(logits, batch.reply, batch.is_answer)  # Eq. 10
-    rel = attn = torch.zeros_like(ans)
-    if facts:
-        beta_s, beta_o, y = targets = Targets(*(target.to(engine.device) for target in micro.targets))
-        if config.assign == "matched":  # not in the paper
-            beta_s, beta_o, y = match(facts, targets, config.lambda_rel, config.lambda_attn)
-        rel = relation_loss(facts.log_p, y)  # Eq. 9
-        attn = attention_loss(facts.log_alpha_s, facts.log_alpha_o, beta_s, beta_o)  # Eq. 7
-    return torch.stack([ans, rel, attn])
+def train(plan: Plan, run: Run, loader: Loader, launch: Launch) -> None:
+    config = run.config
+    saved = checkpoint.rewind(run.folder, launch)  # where a resumed run goes on from
+    model = start.load_model(plan, run, loader, launch)
+    optimizer = torch.optim.AdamW(parameter_groups(model, config), betas=(0.9, 0.999), eps=1e-8, fused=True)
+
+    if launch.ds_config:
+        import deepspeed
+
+        ds_config = checkpoint.settings_to_load(saved, launch.ds_config)
+        engine, optimizer, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=ds_config)
+    else:
+        engine = OneProcess(model, optimizer, config.clip, launch.device)  # the same few methods, without DeepSpeed
+    checkpoint.load(engine, saved)
+
+    stop = Stop(launch)
+    with Log(run.folder, saved.step, loader.steps) as log, closing(loader.training(saved.step)) as batches:
+        for step, micro_batches in enumerate(batches, saved.step + 1):
+            lr_scale = schedule(step, loader.steps, config.warmup)
+            for group in optimizer.param_groups:
+                group["lr"] = lr_scale * group["peak_lr"]
+
+            means = MeanLosses(loader.corpus)
+            for micro in micro_batches:
+                losses = forward(engine, micro, config)  # Eq. 7, 9 and 10
+                loss = total_loss(losses, config.lambdas)  # Eq. 11: (B,)
+                share = loss.sum() * micro.weight / config.batch_size  # of the mean over the whole batch
+                engine.backward(share * ranks.count(), scale_wrt_gas=False)  # DeepSpeed divides by the number of GPUs
+                means.add(micro, losses)
+            figures = means.over_all_ranks()
+
+            engine.step()  # clip the gradient, then AdamW
+            figures = {"lr": lr_scale * config.lr, "grad_norm": gradient_norm(engine, loader, step), **figures}
+
+            if is_due(step, config.eval_every) or step == loader.steps:
+                log.write(step, figures | validate(engine, loader, config))
+                log.draw_curves()
+            else:
+                log.write(step, figures)
+
+            stopping = stop.requested()
+            if is_due(step, config.save_every) or stopping:
+                checkpoint.save(engine, run.folder, step, launch)
+            if stopping:
+                sys.exit(f"stopped and saved at step {step}; go on with --resume --out {run.folder}")
+
+    export(engine, run, loader.prompter)
 
 
-def run_batch(engine: Engine, micro_batches: list[MicroBatch], config: Config) -> Rows:
-    """This rank's part of a batch. With gradients on, it adds its share of the gradient of the batch's mean loss."""
-    rows: Rows = []
-    for micro in micro_batches:
-        ans, rel, attn = losses = example_losses(engine, micro, config)
-        if torch.is_grad_enabled():
-            loss = total_loss(ans, rel, attn, config.lambdas)  # Eq. 11: (B,)
-            engine.backward(loss.sum() * micro.counts / config.batch_size)  # every example weighs the same
-        if micro.counts:
-            rows += zip(micro.examples, losses.T.tolist(), strict=True)
-    return rows
+def forward(engine: Any, micro: MicroBatch, config: Config) -> dict[str, Tensor]:
+    """The model's pass over a micro-batch, and each loss of each example."""
+    batch, targets = micro.to(engine.device)
+    logits, _, facts = engine(batch)
+    if isinstance(targets, Candidates):  # --assign matched, which is not in the paper
+        targets = match(facts, targets, config.lambdas)
+    return example_losses(logits, batch.reply, batch.is_answer, facts, targets)
 
 
 @torch.no_grad()
-def validate(engine: Engine, loader: Loader, config: Config) -> Rows:
+def validate(engine: Any, loader: Loader, config: Config) -> dict[str, float]:
+    """The mean losses of the held-out examples."""
+    means = MeanLosses(loader.corpus)
     with closing(loader.validation()) as batches:
-        return [row for micro_batches in batches for row in run_batch(engine, micro_batches, config)]
+        for micro_batches in batches:
+            for micro in micro_batches:
+                means.add(micro, forward(engine, micro, config))
+    return {f"val_{name}": mean for name, mean in means.over_all_ranks().items()}
 
 
-def parameter_groups(model: ReGuLaR, config: Config) -> Groups:
-    """ReGFormer has a rate of its own. Weight decay is for matrices: not for norms, biases or the gate."""
+def parameter_groups(model: ReGuLaR, config: Config) -> list[dict[str, Any]]:
+    """ReGFormer may have a learning rate of its own. Weight decay is for matrices: not norms, biases or the gate."""
     groups: dict[tuple[float, float], list[Tensor]] = {}
     for name, p in model.named_parameters():
         if p.requires_grad:
             lr = (config.regformer_lr or config.lr) if name.startswith("regformer.") else config.lr
-            is_matrix = len(getattr(p, "ds_shape", p.shape)) > 1  # a sharded parameter's own shape is (0,)
-            groups.setdefault((lr, config.weight_decay * is_matrix), []).append(p)
+            shape = getattr(p, "ds_shape", p.shape)  # a sharded parameter's own shape is (0,)
+            decay = config.weight_decay if len(shape) > 1 else 0.0
+            groups.setdefault((lr, decay), []).append(p)
     return [{"params": params, "peak_lr": lr, "weight_decay": decay} for (lr, decay), params in groups.items()]
 
 
-def make_optimizer(groups: Groups) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(groups, betas=(0.9, 0.999), eps=1e-8, fused=True)
-
-
 def schedule(step: int, steps: int, warmup: float) -> float:
-    """The share of the peak rate at a step, counted from 1: a linear rise, then a cosine that ends just above 0."""
+    """The share of the peak learning rate at a step, counted from 1: a linear rise, then a cosine down to nearly 0."""
     rise = math.ceil(warmup * steps)
-    return step / rise if step <= rise else (1 + math.cos(math.pi * (step - rise) / (steps + 1 - rise))) / 2
+    if step <= rise:
+        return step / rise
+    return (1 + math.cos(math.pi * (step - rise) / (steps + 1 - rise))) / 2
+
+
+def is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
 
 
 def main() -> None:
     args = make_parser().parse_args()
-    run = start.read_flags(args)
-    config, engine = run.config, start.make_engine(run, args.config)
-    loader = start.open_data(run, args, engine)
-    saved = engine.on_first(lambda: checkpoint.rewind(run.folder, engine))
-    model = start.build_model(run, loader, engine)
-    engine.prepare(model, make_optimizer, parameter_groups(model, config), saved)
-
-    done = checkpoint.step_of(saved)
-    monitor = Monitor(run, loader, engine, done)
-    with monitor.bar, closing(loader.training(done)) as batches:
-        for step, micro_batches in enumerate(batches, done + 1):
-            rate = schedule(step, loader.steps, config.warmup)
-            for group in engine.optimizer.param_groups:
-                group["lr"] = rate * group["peak_lr"]
-
-            losses = monitor.means(run_batch(engine, micro_batches, config))  # forward and backward
-            norm = engine.step()  # clip, then AdamW
-            monitor.check_gradient(step, norm)
-
-            if monitor.reports(step) and loader.held_out:
-                losses |= monitor.means(validate(engine, loader, config), prefix="val_")
-            monitor.log(step, {"lr": rate * config.lr, "grad_norm": norm, **losses})
-            monitor.save_if_due(step)
-
-    runs.export(run, model, loader.prompter, engine)
-    if engine.rank == 0:
-        print(f"finished: {run.folder}", file=sys.stderr)
+    plan = read_flags(args)
+    launch = start_process(plan.config, args.config)
+    with start.open_run(plan) as (run, loader):
+        train(plan, run, loader, launch)
 
 
 if __name__ == "__main__":

@@ -13,19 +13,17 @@ from huggingface_hub.constants import HF_HOME
 from PIL import Image
 from safetensors.torch import load_file
 
-import start
-import toy
-import toy_model
 import train
-from backbone import Backbone
+from backbones.backbone import Backbone
+from backbones.prompt import Prompter
+from common.corpus import Corpus
 from config import make_config
-from corpus import Corpus
-from example import HAS_ATTRIBUTE
-from loader import Loader
-from model import ReGuLaR
-from prompt import Prompter
+from data import HAS_ATTRIBUTE
+from model import ReGuLaR, load_qwen
 from regformer import ReGFormer
 from tests.launching import ROOT, call, warm_up
+from toy import pretrain, scenes
+from training.loader import Loader
 
 RELATIONS = [HAS_ATTRIBUTE, "on", "under"]
 SHARED = ROOT.parent / "shared" / "data"
@@ -52,19 +50,12 @@ def private_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(autouse=True)
-def unlocked():
-    yield
-    while start.LOCKS:
-        start.LOCKS.pop().release()
-
-
 @pytest.fixture(scope="session")
 def qwen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("qwen")
     torch.manual_seed(0)
-    processor = toy_model.make_processor()
-    toy_model.make_model(processor.tokenizer, layers=2, key_value_heads=2).save_pretrained(folder)
+    processor = pretrain.make_processor()
+    pretrain.make_model(processor.tokenizer, layers=2, key_value_heads=2).save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)
 
@@ -82,7 +73,7 @@ def tied(qwen, tmp_path_factory):
 def smol(tmp_path_factory):
     folder = tmp_path_factory.mktemp("smol")
     torch.manual_seed(0)
-    tokenizer = toy_model.make_processor().tokenizer
+    tokenizer = pretrain.make_processor().tokenizer
     tokenizer.add_special_tokens({"extra_special_tokens": ["<global-img>"]})
     images = transformers.Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 64})
     processor = transformers.Idefics3Processor(images, tokenizer, image_seq_len=16, chat_template=SMOL_TEMPLATE)
@@ -106,8 +97,8 @@ def qwen3(tmp_path_factory):
     """With two levels of deepstack, and a template that has a system turn and role names, as real Qwens do."""
     folder = tmp_path_factory.mktemp("qwen3")
     torch.manual_seed(0)
-    tokenizer = toy_model.make_processor().tokenizer
-    older = toy_model.make_model(tokenizer, layers=3, key_value_heads=2).config.to_dict()
+    tokenizer = pretrain.make_processor().tokenizer
+    older = pretrain.make_model(tokenizer, layers=3, key_value_heads=2).config.to_dict()
     sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
     same = (*sizes, "num_key_value_heads", "initializer_range", "rope_parameters", "eos_token_id")
     vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "num_position_embeddings": 16}
@@ -149,7 +140,7 @@ def write_awkward_examples(folder, count=23):
             Image.fromarray(pixels.integers(0, 256, (height, width, 3), dtype=np.uint8)).save(folder / f"{i}-{j}.png")
         record = {"id": f"e{i}", "images": [f"{i}-{j}.png" for j in range(len(sizes))]}
         record |= {"question": "What is the cup on" + " now" * rng.randrange(6) + "?"}
-        record |= {"answer": " ".join(rng.sample(list(toy.COLORS), rng.randint(1, 4)))}
+        record |= {"answer": " ".join(rng.sample(list(scenes.COLORS), rng.randint(1, 4)))}
         if i % 4 < 2:
             record["objects"] = [
                 {"id": "a", "name": "cup", "box": [5, 5, rng.randrange(10, 60), 30], "attributes": ["red"]},
@@ -177,14 +168,14 @@ def poisoned(qwen, examples, tmp_path):
     return tmp_path / "model", write_lines(copy, records)
 
 
-def make_loader(base, examples, rank=0, ranks=1, **settings):
+def make_loader(base, examples, **settings):
     config = make_config({"preset": "toy", "min_visual_tokens": 4, "max_visual_tokens": 24, "workers": 0} | settings)
     prompter = Prompter(base, config.mode, config.min_visual_tokens, config.max_visual_tokens)
-    return Loader(Corpus(examples), prompter, RELATIONS, config, rank, ranks)
+    return Loader(Corpus(examples), prompter, RELATIONS, config)
 
 
 def make_model(base, T, checkpointing=False, dtype=torch.float32):
-    backbone = Backbone.load(base, dtype, checkpointing)
+    backbone = Backbone(load_qwen(base, dtype), checkpointing)
     torch.manual_seed(0)
     regformer = ReGFormer(backbone.width, len(RELATIONS), d_r=16).to(dtype)
     regformer.gate.data.fill_(0.5)  # open, so that the cross-attention stack matters

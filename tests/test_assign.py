@@ -10,15 +10,16 @@ import pytest
 import torch
 
 import ablate
-import ablation_report
-from assign import cheapest, choose, match
-from errors import UserError
-from interventions import INTERVENTIONS
-from losses import NO_TARGET, attention_loss, relation_loss
+from common.errors import UserError
+from data import NO_TARGET, choose
+from evaluation.interventions import INTERVENTIONS
+from experiments import ablation_report
+from losses import attention_loss, relation_loss
 from tests.fixtures import make_loader, make_model
 from tests.launching import (
     call,
 )
+from variants.matching import cheapest, match
 
 
 def test_ordered_goes_through_the_targets_and_starts_over():
@@ -45,7 +46,7 @@ def test_matched_targets_have_the_least_loss(qwen, examples):
     def loss(beta_s, beta_o, y):
         return 2 * relation_loss(facts.log_p, y) + 0.5 * attention_loss(*facts[:2], beta_s, beta_o)
 
-    ours = loss(*match(facts, micro.targets, lambda_rel=2, lambda_attn=0.5))
+    ours = loss(*match(facts, micro.targets, {"rel": 2, "attn": 0.5}))
     for b, K in enumerate((micro.targets.y != NO_TARGET).sum(-1).tolist()):
         tried = [loss(*(t[:, list(picks)] for t in micro.targets))[b] for picks in fair_assignments(2, max(K, 1))]
         torch.testing.assert_close(ours[b], min(tried))
@@ -80,7 +81,7 @@ def test_the_study_tunes_each_mode_alike_and_goes_on_where_it_stopped(tmp_path, 
         resumed.append("--resume" in flags)
 
     monkeypatch.setattr(ablate, "script", script)
-    monkeypatch.setattr(ablate.toy, "write_test", lambda *_: None)
+    monkeypatch.setattr(ablate.scenes, "write_test", lambda *_: None)
     with pytest.raises(UserError, match="killed"):
         call(ablate, "--out", tmp_path, "--jobs", 1)
     call(ablate, "--out", tmp_path, "--jobs", 1)

@@ -6,12 +6,14 @@ import pytest
 import torch
 
 import bench
+from experiments import speed
+from experiments.workload import Oracle, Ours, random_batch, random_model, random_regformer
 from tests.launching import (
+    ROOT,
     call,
     finish,
     fork,
 )
-from workload import Oracle, Ours, random_batch, random_model, random_regformer
 
 
 def test_the_timed_step_and_the_timed_oracle_do_the_same_work():
@@ -26,13 +28,13 @@ def test_the_timed_step_and_the_timed_oracle_do_the_same_work():
 
 def test_peak_memory_by_hand():
     def job():
-        device = "cuda" if bench.GPU else "cpu"
+        device = "cuda" if speed.GPU else "cpu"
         kept = torch.zeros(2**20, device=device)
         torch.zeros(2**21, device=device)
         torch.zeros(2**20, device=device)
         return kept
 
-    assert bench.extra_bytes(job) == pytest.approx(4 * 3 * 2**20, rel=1e-3)
+    assert speed.extra_bytes(job) == pytest.approx(4 * 3 * 2**20, rel=1e-3)
 
 
 def test_bench_reports_every_ratio(capsys):
@@ -43,7 +45,7 @@ def test_bench_reports_every_ratio(capsys):
 
 
 def test_zero_3_gathers_no_more_than_for_plain_fine_tuning():
-    out, _ = finish(fork("bench_gather.py", ranks=2))
+    out, _ = finish(fork("bench.py", "gather", "--config", ROOT / "ds_zero3.json", ranks=2, config=None))
     report = json.loads(next(line for line in out.splitlines() if line.startswith("{")))
     print(report)
     assert 1 <= report["step"] <= report["sft"]

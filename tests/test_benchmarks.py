@@ -13,9 +13,9 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 
-import benchmarks
 import eval as evaluate
-from errors import UserError
+from common.errors import UserError
+from evaluation import benchmarks
 from tests.fixtures import SHARED, needs_samples, read_lines, write_lines
 from tests.launching import (
     call,

@@ -12,14 +12,14 @@ import pytest
 from PIL import Image
 
 import infer
-import toy
-from corpus import Corpus
-from errors import UserError
+from common.corpus import Corpus
+from common.errors import UserError
 from tests.launching import (
     call,
     finish,
     fork,
 )
+from toy import scenes
 
 
 def test_infer_prints_the_answer_alone_and_draws_the_probe(run, examples, tmp_path, capsys):
@@ -68,13 +68,13 @@ def test_a_mistake_ends_in_one_line(tmp_path):
 def test_the_toys_questions_are_true_of_its_pixels():
     rng = random.Random(0)
     for _ in range(20):
-        scene = toy.make_scene(rng)
-        pixels, seen = np.asarray(toy.draw_scene(scene)), {}
-        for name, color in toy.COLORS.items():
+        scene = scenes.make_scene(rng)
+        pixels, seen = np.asarray(scenes.draw_scene(scene)), {}
+        for name, color in scenes.COLORS.items():
             where = np.argwhere((pixels == np.asarray(Image.new("RGB", (1, 1), color))).all(-1))
             if len(where):
-                seen[tuple(math.floor(n / toy.CELL) for n in where.mean(0))] = name
-        for asked in toy.questions(scene)["two-hop"]:
+                seen[tuple(math.floor(n / scenes.CELL) for n in where.mean(0))] = name
+        for asked in scenes.questions(scene)["two-hop"]:
             direction, name = asked["question"].removeprefix("What color is the shape just ")[:-1].split(" the ")
             (row, column), words = next(shape[2:] for shape in scene if shape.name == name), direction.split()[0]
             cell = row + (words == "below") - (words == "above"), column + (words == "right") - (words == "left")
@@ -82,7 +82,7 @@ def test_the_toys_questions_are_true_of_its_pixels():
 
 
 def test_the_harder_questions_have_one_answer_in_their_boxes(tmp_path):
-    toy.write_test(tmp_path / "test.jsonl", seed=0)
+    scenes.write_test(tmp_path / "test.jsonl", seed=0)
     kinds = Counter()
     for example in Corpus(tmp_path / "test.jsonl"):
         kinds[example.kind, len(example.objects)] += 1
@@ -90,7 +90,7 @@ def test_the_harder_questions_have_one_answer_in_their_boxes(tmp_path):
             *hops, name = re.findall(r"just (\w+)|the (\w+)\?", example.question)
             ((x, y, *_),) = (thing.box for thing in example.objects.values() if thing.name == name[1])
             for word, _ in hops:
-                x += toy.CELL * ((word == "right") - (word == "left"))
-                y += toy.CELL * ((word == "below") - (word == "above"))
+                x += scenes.CELL * ((word == "right") - (word == "left"))
+                y += scenes.CELL * ((word == "below") - (word == "above"))
             assert [o.attributes for o in example.objects.values() if o.box[:2] == (x, y)] == [(example.answer,)]
     assert kinds["three-hop", 4] == kinds["crowded", 8] == 200

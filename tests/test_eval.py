@@ -12,24 +12,27 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-import answering
 import eval as evaluate
 import runs
 import train
 from ask import ask_one
-from benchmarks import Question, read
-from errors import UserError
-from example import Example, Object
-from grounding import grounding, triplets_found, truth_of
-from interventions import INTERVENTIONS, Condition, Latents, find_donors
-from metrics import Score, add_grounding
-from predictions import judge
+from backbones.decoder import Decoder
+from common.errors import UserError
+from data import Example, Object
+from evaluation.answering import Answerer
+from evaluation.benchmarks import Question, read
+from evaluation.grounding import grounding, triplets_found, truth_of
+from evaluation.interventions import INTERVENTIONS, Condition, Latents, find_donors
+from evaluation.predictions import judge
+from evaluation.prompts import make_prompts
+from evaluation.scores import Score, add_grounding
 from tests.fixtures import read_lines, tiny_flags, write_lines
 from tests.launching import (
     ROOT,
     call,
     finish,
     fork,
+    launch,
     start_process,
 )
 
@@ -74,16 +77,20 @@ def test_grounding_by_hand():
     assert [round(figure.value, 2) for figure in result.figures.values()] == [75, 37.5, 50, 33.33]
 
 
-def test_batches_and_ranks_change_no_reply(run, examples, scores, tmp_path):
+def under_torchrun(script, *flags, ranks, config):
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"
+    return start_process(*torchrun, "--nproc-per-node", ranks, ROOT / script, *flags)
+
+
+@pytest.mark.parametrize("start", [fork, *(pytest.param(s, marks=pytest.mark.slow) for s in (under_torchrun, launch))])
+def test_batches_and_ranks_change_no_reply(run, examples, scores, tmp_path, start):
     flags = "--intervene", "all"
     scores(*flags, "--batch-size", 1, out="single")
     scores(*flags, out="batched")
-    flags += "--checkpoint", run, "--data", examples, "--max-new-tokens", 4, "--batch-size", 5, "--json", "--out"
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"
-    out, _ = finish(start_process(*torchrun, "--nproc-per-node", 2, ROOT / "eval.py", *flags, tmp_path / "torchrun"))
-    finish(fork("eval.py", *flags, tmp_path / "deepspeed", ranks=2, config=None))
-    single, *others = (files_in(tmp_path / name) for name in ("single", "batched", "torchrun", "deepspeed"))
-    assert others == [single] * 3 and len(json.loads(out)["conditions"]) == len(single) == 6
+    flags += "--checkpoint", run, "--data", examples, "--max-new-tokens", 4, "--batch-size", 5, "--json"
+    out, _ = finish(start("eval.py", *flags, "--out", tmp_path / "ranks", ranks=2, config=None))
+    single, *others = (files_in(tmp_path / name) for name in ("single", "batched", "ranks"))
+    assert others == [single] * 2 and len(single) == 6 and out.count('"conditions"') == 1
     assert len({json.dumps([r["prediction"] for r in records]) for records in single.values()}) == 6
 
 
@@ -93,13 +100,36 @@ def test_a_reply_is_the_one_that_infer_gives(run, examples, scores):
     assert [record["prediction"] for record in read_lines(scores()["predictions"])] == alone
 
 
-def test_a_killed_run_goes_on_where_it_stopped(scores, monkeypatch):
+@pytest.fixture
+def prompts_read(monkeypatch):
+    """How many prompts the decoder read in each of its passes over some."""
+    sizes, read_prompt = [], Decoder.read_prompt
+
+    def counted(self, prompt, past):
+        sizes.append(len(prompt))
+        return read_prompt(self, prompt, past)
+
+    monkeypatch.setattr(Decoder, "read_prompt", counted)
+    return sizes
+
+
+def test_a_killed_run_goes_on_where_it_stopped(scores, prompts_read):
     path = Path(scores("--intervene", "swap")["predictions"])
-    whole, asked, ask = path.read_text(), [], answering.ask
-    path.write_text("".join(whole.splitlines(keepends=True)[:20]) + '{"id": "e20", "predic')
-    monkeypatch.setattr(answering, "ask", lambda *a: (asked.append(len(a[2]) * bool(a[4])), ask(*a))[1])
+    complete = path.read_text()
+    path.write_text("".join(complete.splitlines(keepends=True)[:20]) + '{"id": "e20", "predic')
+    prompts_read.clear()
     scores("--intervene", "swap")
-    assert (sum(asked), path.read_text()) == (3, whole)
+    assert (sum(prompts_read), path.read_text()) == (23 + 3, complete)  # all for their steps, and three to answer
+
+
+def test_the_interventions_share_one_pass_over_a_prompt_and_an_image_is_decoded_once(scores, prompts_read, monkeypatch):
+    scores("--limit", 1)  # so that the file's check is in the cache
+    prompts_read.clear()
+    opened, open_file = [], Image.open
+    monkeypatch.setattr(Image, "open", lambda path: (opened.append(path), open_file(path))[1])
+    scores("--intervene", "all", "--latent-steps", 2, 4)
+    assert sum(prompts_read) == 2 * 23  # once for the steps that others borrow, and once for all twelve answers
+    assert len(opened) == len(set(opened)) == 23
 
 
 def test_nothing_else_reuses_saved_replies(run, examples, scores, tmp_path):
@@ -124,13 +154,12 @@ def test_nothing_else_reuses_saved_replies(run, examples, scores, tmp_path):
 
 
 def test_feeding_a_model_its_own_steps_changes_nothing(run, examples):
-    answerer = answering.Answerer(str(run), 8, 6)
-    exam = answering.Exam(answerer, read("examples", examples, images=True)[:4], [Condition(4, "mean")])
-    own, latents = exam.ask(range(4), 4, 6), exam.latents()
-    assert [reply.text for reply in exam.ask(range(4), 4, 6, latents.z)] == [reply.text for reply in own]
-    torch.testing.assert_close(exam.ask([1], 2, 0)[0].z, latents.z[1, :2], atol=1e-4, rtol=0)
-    dropped = exam.ask(range(4), 4, 6, latents.z[:, :0])
-    assert [reply.text for reply in dropped] == [reply.text for reply in exam.ask(range(4), 0, 6)]
+    answerer = Answerer(runs.SavedModel(str(run)), 8, 6)
+    prompts = answerer.read(make_prompts(read("examples", examples, images=True)[:4], answerer.prompter, 4))
+    own = prompts.generate(4, 6)
+    assert prompts.generate(4, 6, own.z).tokens == own.tokens
+    torch.testing.assert_close(prompts.generate(2, 0).z, own.z[:, :2], atol=1e-4, rtol=0)
+    assert prompts.generate(4, 6, own.z[:, :0]).tokens == prompts.generate(0, 6).tokens
 
 
 def test_the_interventions_by_hand():

@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-import corpus
-from corpus import Corpus
-from errors import UserError
-from example import named, parse_example
-from images import open_image
-from prompt import Prompter
+from backbones.prompt import Prompter
+from common import corpus
+from common.corpus import Corpus
+from common.errors import UserError
+from common.examples import parse_example
+from common.images import open_image
+from data import named
 from tests.fixtures import make_loader, write_lines
 
 CUP = {"id": "a", "name": "cup", "box": [40, 10, 90, 70], "attributes": ["red", "small"]}
@@ -238,8 +239,8 @@ def test_text_that_spells_a_control_token_stays_text(base):
 def test_the_processor_keeps_to_the_papers_budget_of_visual_tokens(qwen):
     prompter = Prompter(qwen, "regular", 128, 8192)
     for size, least, most in (((30, 20), 128, 160), ((560, 280), 200, 200), ((4000, 3000), 8000, 8192)):
-        picture = prompter.picture(Image.new("RGB", size))
-        assert least <= len(picture.values) / 4 == picture.rows * picture.columns <= most
+        picture = prompter.pixels(Image.new("RGB", size))
+        assert least <= len(picture.pixels) / 4 == np.prod(picture.grid) <= most
 
 
 def test_an_example_past_the_token_limit_is_refused_and_one_below_it_is_not(qwen, file):

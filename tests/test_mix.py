@@ -12,12 +12,12 @@ import pytest
 from PIL import Image
 
 import prepare
-from copies import SAME, signature, stack
-from corpus import Corpus
-from errors import UserError
-from mix import make_multiple_choice, quotas
-from options import Options
-from scene import BRIEFLY
+from common.corpus import Corpus
+from common.errors import UserError
+from sources.copies import SAME, signature, stack
+from sources.mix import make_multiple_choice, quotas
+from sources.options import Options
+from sources.scene import BRIEFLY
 from tests.fixtures import SHARED, needs_samples, read_lines, write_lines
 from tests.launching import (
     call,

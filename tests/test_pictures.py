@@ -11,8 +11,8 @@ from scipy import ndimage
 import infer
 import prepare
 import runs
-from ask import Steps, ask_one, read_steps
-from draw import Probe, draw_sheet
+from ask import LatentSteps, ask_one, read_steps
+from evaluation.pictures import Probe, draw_sheet
 from tests.fixtures import write_lines
 from tests.launching import call
 
@@ -38,7 +38,7 @@ def test_a_peak_is_drawn_on_its_token_in_its_image_for_its_role(tmp_path):
     grids, images = [(2, 3), (4, 2)], [Image.new("RGB", size, GREY) for size in ((300, 200), (100, 200))]
     alpha = np.zeros((2, 1, 6 + 8))
     alpha[0, 0, 2] = alpha[1, 0, 6 + 5] = 1
-    draw_sheet([[Probe("?", "!", images, grids, Steps(alpha, ["on"], [1.0]))]], tmp_path / "probe.png")
+    draw_sheet([[Probe("?", "!", images, grids, LatentSteps(alpha, ["on"], [1.0]))]], tmp_path / "probe.png")
     drawn = [tints(panel, grid) for panel, grid in zip(panels(tmp_path / "probe.png"), grids * 2, strict=True)]
     assert [np.argwhere(tint > 50).tolist() for tint in drawn] == [[[0, 2]], [], [], []]  # the subject, in red
     assert [np.argwhere(tint < -50).tolist() for tint in drawn] == [[], [], [], [[2, 1]]]  # the object, in blue

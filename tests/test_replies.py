@@ -7,8 +7,8 @@ from collections import Counter
 import pytest
 from scipy.stats import binomtest
 
-from intervals import difference, mean, share
-from replies import after_rationale, read_choice, read_yes_no, same_answer
+from evaluation.intervals import difference, mean, share
+from evaluation.replies import after_rationale, read_choice, read_yes_no, same_answer
 from tests.fixtures import SHARED, needs_samples
 
 PETS = {"A": "red cat", "B": "dog", "C": "dark red cat", "D": "None"}

@@ -8,16 +8,15 @@ import pytest
 from PIL import Image
 
 import prepare
-import source_clevr
-import source_gqa
 import train
-from convert import SOURCES
-from corpus import Corpus
-from errors import UserError
-from example import HAS_ATTRIBUTE, Object, find_anchors
-from records import json_dict, json_list
-from scene import Job, Scene, tidy_relation
-from templates import candidates, write_questions
+from common.corpus import Corpus
+from common.errors import UserError
+from common.records import json_dict, json_list
+from data import HAS_ATTRIBUTE, Object, find_anchors
+from sources import clevr, gqa
+from sources.convert import SOURCES
+from sources.scene import Job, Scene, tidy_relation
+from sources.templates import candidates, write_questions
 from tests.fixtures import SHARED, metrics_of, needs_samples, read_lines, tiny_flags, write_lines
 from tests.launching import (
     call,
@@ -233,7 +232,7 @@ def test_a_clevr_program_by_hand():
         for step in steps:
             function, word, *inputs = [*step.split(), ""][:2] + step.split()[2:]
             program.append({"type": function, "value_inputs": [word], "inputs": list(map(int, inputs)) or [-1]})
-        return source_clevr.run_program(program, scene)
+        return clevr.run_program(program, scene)
 
     cube = "filter_shape cube", "unique"
     hop, blue, red = ("2", "left of", "0"), ("2", HAS_ATTRIBUTE, "blue"), [(id, HAS_ATTRIBUTE, "red") for id in "01"]
@@ -316,20 +315,20 @@ def test_each_real_sample_converts_the_same_twice_and_trains(source, folder, fla
 
 @needs_samples
 def test_every_real_clevr_program_gives_its_answer():
-    scenes = {scene.id: scene for scene in source_clevr.graphs(Job(REAL / "clevr", ""))}
+    scenes = {scene.id: scene for scene in clevr.graphs(Job(REAL / "clevr", ""))}
     questions = [q for path in (REAL / "clevr/questions").iterdir() for q in json_list(path, "questions")]
-    answers = [source_clevr.run_program(q["program"], scenes[q["image_filename"][:-4]])[0] for q in questions]
+    answers = [clevr.run_program(q["program"], scenes[q["image_filename"][:-4]])[0] for q in questions]
     assert len(answers) == 62 and answers == [q["answer"] for q in questions]
     assert scenes["CLEVR_val_000000"].objects["0"].box == pytest.approx((82.711, 81.902, 155.289, 184.486), abs=0.01)
 
 
 @needs_samples
 def test_anchoring_by_name_against_gqas_own_ids():
-    scenes, count = {scene.id: scene for scene in source_gqa.scenes(Job(REAL / "gqa", ""))}, Counter()
+    scenes, count = {scene.id: scene for scene in gqa.scenes(Job(REAL / "gqa", ""))}, Counter()
     for id, question in json_dict(REAL / "gqa/val_balanced_questions.json"):
         scene, bare = scenes[question["imageId"]], {key: question[key] for key in ("question", "answer")}
-        anchors = find_anchors(scene.objects, *bare.values()), source_gqa.linked(question)
-        targets = [set(source_gqa.ask(id, q, scene).targets) for q in (bare, question)]
+        anchors = find_anchors(scene.objects, *bare.values()), gqa.linked(question)
+        targets = [set(gqa.ask(id, q, scene).targets) for q in (bare, question)]
         for what, (ours, theirs) in (("anchors", anchors), ("targets", targets)):
             count.update(
                 {f"{what} by name": len(ours), f"{what} by id": len(theirs), f"{what} both": len(ours & theirs)}

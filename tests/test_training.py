@@ -14,14 +14,12 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import runs
-import start
 import train
-from config import Config, make_config, make_parser
-from engine import Engine
-from errors import UserError
-from loader import deal
+from common.errors import UserError
+from config import Config, make_parser
 from tests.fixtures import (
     make_loader,
     make_model,
@@ -41,23 +39,20 @@ from tests.launching import (
     wait_for_step,
     wait_until,
 )
+from training.flags import read_flags
+from training.one_process import OneProcess
+from training.packing import pack
 
 
 def configure(flags):
-    return start.read_flags(make_parser().parse_args(flags.split())).config
+    return read_flags(make_parser().parse_args(flags.split())).config
 
 
 def test_the_defaults_are_the_papers():
     c = configure("")
     assert (c.model, c.mode, c.latent_steps, c.regformer_width) == ("Qwen/Qwen2.5-VL-7B-Instruct", "regular", 4, 1024)
-    assert (c.steps, c.batch_size, c.lr, c.warmup, c.weight_decay, c.lambdas) == (
-        3000,
-        64,
-        1e-5,
-        0.03,
-        0.1,
-        (1, 1, 0.1),
-    )
+    assert (c.steps, c.batch_size, c.lr, c.warmup, c.weight_decay) == (3000, 64, 1e-5, 0.03, 0.1)
+    assert c.lambdas == {"ans": 1, "rel": 1, "attn": 0.1}
     assert (c.min_visual_tokens, c.max_visual_tokens, c.checkpointing) == (128, 8192, True)
 
 
@@ -97,46 +92,59 @@ def test_regformer_has_its_own_rate_and_only_matrices_decay(qwen):
         assert settings[model.lm_head.weight] == (1e-5, 0.1) and not settings.keys() & set(model.tower.parameters())
 
 
-def test_dealing_keeps_every_example_the_budget_and_the_ranks_in_step():
+def test_packing_keeps_every_example_the_budget_and_the_ranks_in_step():
     rng = random.Random(0)
     for _ in range(300):
         lengths = [rng.choice([30, 200, 500, 8300]) + rng.randrange(50) for _ in range(rng.randint(1, 64))]
         budget, ranks = rng.choice([1, 1000, 10_000]), rng.randint(1, 8)
-        groups = deal(lengths, budget, ranks)
+        groups = pack(lengths, budget, ranks)
         assert sorted(i for group in groups for i in group) == list(range(len(lengths)))
         assert len(groups) % ranks == 0 and (all(groups) or max(map(len, groups)) == 1)
         assert all(len(g) <= 1 or len(g) * max(lengths[i] for i in g) <= budget for g in groups)
 
 
 def test_a_large_image_runs_alone_and_small_ones_together():
-    assert [len(group) for group in deal([8250] + [450] * 63, Config().token_budget, 4)] == [1, 21, 21, 21]
+    assert [len(group) for group in pack([8250] + [450] * 63, Config().token_budget, 4)] == [1, 21, 21, 21]
 
 
 def test_each_pass_takes_every_example_once_in_a_new_order(qwen, examples):
     loader = make_loader(qwen, examples, batch_size=5)
-    stream = [i for step in range(8) for i in loader.chosen(step)]
+    stream = [i for step in range(1, 9) for i in loader.examples_of(step)]
     assert sorted(stream[:19]) == sorted(stream[19:38]) == loader.train and stream[:19] != stream[19:38]
 
 
-@pytest.mark.parametrize("budget", [1, 150, 10_000])
-def test_every_example_weighs_the_same_at_any_budget(qwen, examples, budget):
-    def gradient(token_budget, batches):
-        loader, model = make_loader(qwen, examples, batch_size=8, token_budget=token_budget), make_model(qwen, T=4)
-        engine = Engine(loader.config)
-        engine.prepare(model, train.make_optimizer, train.parameter_groups(model, loader.config), None)
-        batches(loader, engine)
-        return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+def test_every_example_weighs_the_same_at_any_budget(qwen, examples, tmp_path):
+    def gradient(budget):
+        seen = []
 
-    def plain_mean(loader, engine):
-        (
-            torch.cat([train.example_losses(engine, m, loader.config) for m in loader.training_step(0)], dim=1)
-            .sum(0)
-            .mean()
-        ).backward()
+        def keep(optimizer, *_):
+            seen.extend(p.grad.flatten().clone() for group in optimizer.param_groups for p in group["params"])
 
-    ours = gradient(budget, lambda loader, e: train.run_batch(e, loader.training_step(0), loader.config))
-    theirs = gradient(1, plain_mean)
-    assert (ours - theirs).norm() < 1e-5 * theirs.norm()
+        flags = "--steps", 1, "--batch-size", 8, "--clip", 0, "--token-budget", budget, "--out", tmp_path / str(budget)
+        with register_optimizer_step_pre_hook(keep):
+            call(train, *tiny_flags(qwen, examples), *flags)
+        return torch.cat(seen)
+
+    alone, *batched = map(gradient, (1, 150, 10_000))
+    assert all((other - alone).norm() < 1e-5 * alone.norm() for other in batched)
+
+
+def test_the_optimiser_gets_each_steps_learning_rates_and_a_clipped_gradient(qwen, examples, tmp_path):
+    rates, norms = [], []
+
+    def keep(optimizer, *_):
+        groups = optimizer.param_groups
+        assert {(group["betas"], group["eps"]) for group in groups} == {((0.9, 0.999), 1e-8)}
+        rates.append(sorted({group["lr"] for group in groups}))
+        norms.append(torch.nn.utils.get_total_norm([p.grad for group in groups for p in group["params"]]).item())
+
+    with register_optimizer_step_pre_hook(keep):
+        flags = "--warmup", 0.6, "--regformer-lr", 4e-3, "--clip", 0.25, "--eval-every", 2
+        call(train, *tiny_flags(qwen, examples), *flags, "--out", tmp_path)
+    assert rates == [pytest.approx([1e-3 * share, 4e-3 * share]) for share in (0.5, 1, 0.5)]
+    assert [record["lr"] for record in metrics_of(tmp_path)] == [lr for lr, _ in rates]
+    assert norms == pytest.approx([0.25] * 3, rel=1e-4)
+    assert [("val_ans" in record) for record in metrics_of(tmp_path)] == [False, True, True]
 
 
 def test_the_text_baseline_learns_the_targets_and_then_the_answer(qwen, examples):
@@ -257,18 +265,19 @@ def test_a_loss_that_is_not_finite_names_its_example_and_is_not_saved(poisoned, 
 
 
 def test_a_gradient_that_is_not_finite_changes_no_weight():
-    model, engine = torch.nn.Linear(1, 1, bias=False), Engine(make_config({}))
+    model = torch.nn.Linear(1, 1, bias=False)
     model.weight.data.zero_()
-    engine.prepare(model, train.make_optimizer, [{"params": [model.weight]}], None)
+    engine = OneProcess(model, torch.optim.AdamW(model.parameters()), clip=1, device=torch.device("cpu"))
     engine.backward(model.weight.sqrt().sum())
-    assert (engine.step(), model.weight.item()) == (float("inf"), 0)
+    engine.step()
+    assert (engine.was_step_applied(), engine.get_global_grad_norm(), model.weight.item()) == (False, float("inf"), 0)
 
 
 def test_workers_need_no_open_file_for_each_image(qwen, examples):
     loader = make_loader(qwen, examples, batch_size=19, steps=4, workers=1)
-    loader.encoded = loader.encode_share(make_model(qwen, T=4).tower)
+    loader.cache_images(make_model(qwen, T=4).tower)
     images = [picture for step in loader.training(0) for micro in step for picture in micro.batch.images]
-    assert images and not any(picture.values.is_shared() for picture in images)
+    assert images and not any(picture.tokens.is_shared() for picture in images)
 
 
 def test_damaged_or_missing_weights_are_refused(qwen, tmp_path):

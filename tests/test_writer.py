@@ -8,14 +8,14 @@ import pytest
 from PIL import Image
 
 import prepare
-from errors import UserError
-from example import Object
-from scene import Drop, Scene
+from common.errors import UserError
+from data import Object
+from sources.scene import Drop, Scene
+from sources.writer import check
 from tests.fixtures import read_lines
 from tests.launching import (
     call,
 )
-from writer import check
 
 KEY = "a-key-for-the-test"
 GOOD = {"status": "ok", "question": "What is the cup on?", "answer": "desk", "targets": [[1, "on", 2]]}

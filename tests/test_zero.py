@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 import train
+from common.errors import UserError
 from config import Config
-from errors import UserError
 from tests.fixtures import metrics_of, tiny_flags, weights_of, write_awkward_examples
 from tests.launching import (
     ROOT,
@@ -21,7 +21,7 @@ from tests.launching import (
     launch,
     wait_for_step,
 )
-from zero import read_settings
+from training.zero import read_settings
 
 
 def assert_same_update(ours, theirs, start, tolerance=1e-3):

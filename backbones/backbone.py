@@ -1,0 +1,63 @@
+"""A Hugging Face model taken apart into the pieces that model.py calls, with its LoRA adapter, and saving it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import AutoModelForImageTextToText
+from transformers.core_model_loading import revert_weight_conversion
+
+from backbones.decoder import Decoder
+from backbones.families import is_qwen
+from backbones.tower import Tower
+
+
+class Backbone:
+    """The pieces share the stock model's weights, so saving `stock` saves what they learned."""
+
+    def __init__(self, stock: Any, checkpointing: bool = False, visual_layer: int = 0) -> None:
+        self.stock = stock
+        self.adapter: Any = None  # with LoRA, peft's wrapper around `stock`
+        inner, qwen = stock.model, is_qwen(stock.config)
+        text_model = inner.language_model if qwen else inner.text_model
+        self.width: int = text_model.config.hidden_size
+        encoder, projector = (inner.visual, None) if qwen else (inner.vision_model, inner.connector)
+        self.tower = Tower(encoder, projector, self.width)
+        self.embed, self.lm_head = text_model.embed_tokens, stock.lm_head
+        self.decoder = Decoder(text_model, three_axes=qwen, checkpointing=checkpointing, visual_layer=visual_layer)
+        stop = stock.generation_config.eos_token_id
+        self.stop_tokens = set(stop) if isinstance(stop, list) else {stop}
+
+    def add_lora(self, rank: int) -> None:
+        """Freeze the model, and give every linear map in the decoder a trainable update of this rank."""
+        from peft import LoraConfig, get_peft_model
+
+        targets = r"model\.(language|text)_model\.layers\..*_proj"
+        config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets)
+        self.adapter = get_peft_model(self.stock, config, autocast_adapter_dtype=False)
+
+    def load_lora(self, folder: Path) -> None:
+        from peft import PeftModel
+
+        self.adapter = PeftModel.from_pretrained(self.stock, folder, is_trainable=True, autocast_adapter_dtype=False)
+
+    def trained_parameters(self) -> dict[str, nn.Parameter]:
+        """What `save` needs, by name: the adapter's parameters, or else all."""
+        if self.adapter:
+            return {name: p for name, p in self.adapter.named_parameters() if p.requires_grad}
+        return dict(self.stock.named_parameters())
+
+    def save(self, folder: Path, weights: dict[str, Tensor]) -> None:
+        if self.adapter:
+            self.adapter.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
+            return
+        # save_pretrained would import DeepSpeed, so its work is done here. The weights get the key names of the
+        # original files, which a model loaded in shards has forgotten and a new, empty one knows.
+        with torch.device("meta"):
+            empty = AutoModelForImageTextToText.from_config(self.stock.config)
+        empty.config.architectures = [type(empty).__name__]
+        empty.config.save_pretrained(folder)
+        self.stock.generation_config.save_pretrained(folder)
+        save_file(revert_weight_conversion(empty, weights), folder / "model.safetensors", {"format": "pt"})

@@ -1,0 +1,109 @@
+"""The language model's layers, called one by one, with a cache of keys and values that gradients flow through.
+
+Shapes: B examples, L prompt positions, S new positions, K positions so far, n visual tokens, d the model's width.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from backbones.batch import Batch
+
+KV = tuple[Tensor, Tensor]  # one pass's keys and values in one layer, each (B, heads, S, head width)
+
+
+class Past:
+    """What the decoder has read so far. Prompts are padded on the right, and the padding stays as a masked hole."""
+
+    def __init__(self, batch: Batch, visual: Tensor, deepstack: Sequence[Tensor]) -> None:
+        self.is_image, self.is_visual, self.deepstack = batch.is_image, batch.is_visual, deepstack
+        self.visual = visual  # (tokens, d): the tower's output, every example's end to end
+        self.visual_states: Tensor | None = None  # (tokens, d): under --visual-layer, their states after that layer
+        self.is_real, self.padded = batch.is_prompt, not batch.is_prompt.all()  # (B, K)
+        self.positions = batch.positions  # (3, B, K): time, row and column, all equal for text; 0 on padding
+        self.chunks: dict[int, tuple[KV, ...]] = {}  # for each layer, what each pass added
+
+    @property
+    def v(self) -> Tensor:
+        """The visual tokens (B, n, d), 0 on padding: the tower's, or their states after the decoder's visual_layer."""
+        tokens = self.visual if self.visual_states is None else self.visual_states
+        zeros = tokens.new_zeros(*self.is_visual.shape, tokens.shape[-1])
+        return zeros.masked_scatter(self.is_visual[..., None], tokens)
+
+    def branch(self) -> "Past":
+        """A copy to go on reading from, which leaves this one as it is."""
+        other = copy.copy(self)
+        other.chunks = dict(self.chunks)
+        return other
+
+
+class LayerCache:
+    """Stands in for Hugging Face's cache during one call of one layer.
+
+    The stock cache is changed in place, so it cannot be checkpointed. Here the past goes in as an argument and the new
+    keys and values come out as results. They are joined inside the checkpoint, so that no joined copy is kept for the
+    backward pass and memory does not grow with the number of steps.
+    """
+
+    def __init__(self, chunks: tuple[KV, ...]) -> None:
+        self.chunks = chunks
+
+    def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> KV:
+        self.new = self.joined = key, value
+        if self.chunks:
+            keys, values = zip(*self.chunks, self.new, strict=True)
+            self.joined = torch.cat(keys, dim=2), torch.cat(values, dim=2)
+        return self.joined
+
+
+def call_layer(
+    layer: nn.Module, h: Tensor, rotary: KV, mask: Tensor | None, chunks: tuple[KV, ...]
+) -> tuple[Tensor, tuple[KV, ...]]:
+    cache = LayerCache(chunks)
+    h = layer(h, attention_mask=mask, position_embeddings=rotary, cache=cache)
+    if torch.is_grad_enabled():
+        return h, (*chunks, cache.new)
+    return h, (cache.joined,)  # with no backward pass to come, one joined chunk is the cheaper
+
+
+class Decoder(nn.Module):
+    """The stock decoder layers and final norm, with a past that gradients flow through."""
+
+    def __init__(self, text_model: Any, three_axes: bool, checkpointing: bool, visual_layer: int) -> None:
+        super().__init__()
+        self.layers, self.norm, self.rotary = text_model.layers, text_model.norm, text_model.rotary_emb
+        self.three_axes, self.checkpointing, self.visual_layer = three_axes, checkpointing, visual_layer
+
+    def read_prompt(self, prompt: Tensor, past: Past) -> Tensor:
+        """(B, L, d) -> (B, 1, d), the state at each row's last real token."""
+        h = self.run_layers(prompt, past.positions, None, past)  # no mask means causal, and padding comes last
+        return self.norm(h[torch.arange(len(h)), past.is_real.sum(-1) - 1, None])
+
+    def forward(self, h: Tensor, past: Past) -> Tensor:
+        """(B, S, d) -> (B, S, d): read S more positions after `past`, and add them to it."""
+        B, S, K = len(h), h.shape[1], past.is_real.shape[1]
+        positions = (past.positions.amax((0, 2))[:, None] + 1 + torch.arange(S, device=h.device)).expand(3, B, S)
+        past.positions = torch.cat([past.positions, positions], dim=2)
+        past.is_real = torch.cat([past.is_real, past.is_real.new_ones(B, S)], dim=1)
+        mask = past.is_real[:, None, None, :] & past.is_real.new_ones(S, K + S).tril(K)  # (B, 1, S, K + S)
+        needed = S > 1 or past.padded  # given a mask, attention copies the keys and values for every query head
+        return self.norm(self.run_layers(h, positions, mask if needed else None, past))
+
+    def run_layers(self, h: Tensor, positions: Tensor, mask: Tensor | None, past: Past) -> Tensor:
+        rotary = self.rotary(h, positions if self.three_axes else positions[0])
+        first_pass = not past.chunks  # the prompt's, which alone has images
+        for i, layer in enumerate(self.layers):
+            arguments = layer, h, rotary, mask, past.chunks.get(i, ())
+            if self.checkpointing and torch.is_grad_enabled():
+                h, past.chunks[i] = checkpoint(call_layer, *arguments, use_reentrant=False)
+            else:
+                h, past.chunks[i] = call_layer(*arguments)
+            if first_pass and i < len(past.deepstack):
+                h = h.index_put((past.is_image,), h[past.is_image] + past.deepstack[i])
+            if first_pass and i + 1 == self.visual_layer:
+                past.visual_states = h[past.is_image]
+        return h

@@ -1,0 +1,83 @@
+"""The vision tower, which turns an image's pixels into visual tokens, and a cache of what it gave.
+
+Shapes: n visual tokens of one image, d the language model's width.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from data import Grid
+
+
+class Pixels(NamedTuple):
+    """An image as the tower takes it."""
+
+    pixels: Tensor  # in the processor's own layout
+    grid: Grid  # its visual tokens run over this, row by row
+
+
+class Encoded(NamedTuple):
+    """An image that has been through the tower."""
+
+    tokens: Tensor  # (n, d); in Qwen3-VL, with d more columns for each level of deepstack
+    grid: Grid
+
+
+class Tower(nn.Module):
+    """The frozen vision encoder and projector.
+
+    It is called for every batch, even one without images. ZeRO-3 gathers its weights on that call, and hangs unless
+    every rank makes it.
+    """
+
+    def __init__(self, encoder: nn.Module, projector: nn.Module | None, width: int) -> None:
+        super().__init__()
+        self.width = width
+        self.encoder, self.projector = encoder, projector  # Qwen's encoder has its projector inside
+        self.requires_grad_(False)
+
+    def forward(self, images: Sequence[Pixels | Encoded]) -> tuple[Tensor, Sequence[Tensor]]:
+        """The images' visual tokens end to end, (tokens, d).
+
+        With them comes Qwen3-VL's deepstack: more features of that shape, added after each of the first layers.
+        """
+        weight = next(self.parameters())  # for its device and dtype
+        new = iter(self.encode([image for image in images if isinstance(image, Pixels)]))
+        each = [next(new) if isinstance(image, Pixels) else image.tokens.to(weight) for image in images]
+        visual, *deepstack = torch.cat(each or [weight.new_zeros(0, self.width)]).split(self.width, dim=1)
+        return visual, deepstack
+
+    @torch.no_grad()
+    def encode(self, images: Sequence[Pixels]) -> Sequence[Tensor]:
+        weight = next(self.parameters())
+        if self.projector:  # SmolVLM
+            return [self.projector(self.encoder(image.pixels.to(weight)).last_hidden_state)[0] for image in images]
+        if not images:
+            return []
+        patches = [(1, 2 * rows, 2 * columns) for _, (rows, columns) in images]  # a token is 2 x 2 patches
+        pixels = torch.cat([image.pixels for image in images]).to(weight)
+        output = self.encoder(pixels, grid_thw=torch.tensor(patches, device=weight.device))
+        tokens = torch.cat([output.pooler_output, *output.get("deepstack_features", ())], dim=1)
+        return tokens.split([math.prod(image.grid) for image in images])
+
+
+class ImageCache:
+    """Visual tokens by their image's digest, on the CPU, so that an image goes through the tower once."""
+
+    def __init__(self) -> None:
+        self.images: dict[str, Encoded] = {}
+
+    def add(self, tower: Tower, images: Mapping[str, Pixels]) -> None:
+        for (digest, image), tokens in zip(images.items(), tower.encode(list(images.values())), strict=True):
+            self.images[digest] = Encoded(tokens.to("cpu", copy=True), image.grid)
+
+    def shrink(self, most_bytes: float, keep: Collection[str]) -> None:
+        """Forget the latest images first, since a second pass over the same questions starts with the earliest."""
+        size = sum(image.tokens.nbytes for image in self.images.values())
+        for digest in reversed([digest for digest in self.images if digest not in keep]):
+            if size > most_bytes:
+                size -= self.images.pop(digest).tokens.nbytes

@@ -1,0 +1,1 @@
+"""What every command needs: errors, files, images, ranks, and reading a file of examples."""

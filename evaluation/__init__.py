@@ -1,0 +1,1 @@
+"""What eval.py is made of: benchmarks, answering them, reading the replies, figures and pictures."""

@@ -1,0 +1,239 @@
+"""The paper's six benchmarks, VLMEvalKit's files and our own examples, each read into a list of Questions.
+
+A reader takes a folder in the official layout. With `images` false it touches no image, which is enough for scoring.
+"""
+
+import base64
+import hashlib
+import re
+import string
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from filelock import FileLock
+from huggingface_hub import snapshot_download
+
+from common import corpus
+from common.errors import UserError
+from common.examples import BY_LETTER, with_options
+from common.files import cache_folder
+from common.images import ImageFile
+from common.progress import progress
+from common.records import Row, items, json_dict, json_lines, json_rows, parquet, table
+from data import Example
+
+
+@dataclass
+class Question:
+    id: str  # the benchmark's own
+    where: str
+    text: str
+    answer: str
+    images: list[Path]
+    options: dict[str, str] = field(default_factory=dict)  # by capital letter
+    yes_no: bool = False
+    part: str = ""  # HR-Bench's two files use the same ids
+    unit: str = ""  # shared by questions that are not independent; by default, each has its own
+    subsets: tuple[str, ...] = ()  # that get a figure each; the first is the task, for a mean over tasks
+    groups: dict[str, str] = field(default_factory=dict)  # for each figure that needs a whole group right, its group
+    example: Example | None = None  # for grounding
+    checked: list[ImageFile] | None = None  # its images, if its reader has already decoded them
+
+    def __post_init__(self) -> None:
+        self.unit = self.unit or self.key
+
+    @property
+    def key(self) -> str:
+        return f"{self.part}/{self.id}" if self.part else self.id
+
+
+def choice(
+    row: Row, id: str, text: str, options: dict[str, str], answer: str, images: list[Path], **more: Any
+) -> Question:
+    letter = row.text(answer).strip("()").upper()
+    if len(options) < 2 or letter not in options:
+        raise UserError(
+            f"{row.where}: the answer {row[answer]!r:.40} is not one of two or more options {list(options)}"
+        )
+    return Question(row.text(id), row.where, text, letter, images, options, **more)
+
+
+def unpack(data: bytes) -> Path:
+    """An image from inside a table, as a file in the cache, so that a table's images need not fit in memory."""
+    path = cache_folder() / "images" / hashlib.sha256(data).hexdigest()[:32]
+    with FileLock(path.with_name(".lock")):
+        if not path.exists() or path.stat().st_size != len(data):
+            path.write_bytes(data)
+    return path
+
+
+def find(folder: Path, *patterns: str) -> list[Path]:
+    """The files that match the first pattern that has any."""
+    for pattern in patterns:
+        if found := sorted(folder.glob(pattern)):
+            return found
+    raise UserError(f"{folder}: not a folder that holds {' or '.join(patterns)}")
+
+
+def vstar(folder: Path, images: bool) -> Iterator[Question]:
+    # Not the JSON file beside each image: those always list the right option first.
+    for row in json_lines(find(folder, "test_questions.jsonl")[0]):
+        text, image = row.text("text"), folder / row.text("image")
+        options = dict(re.findall(r"(?m)^\(([A-Z])\) (.*)$", text))
+        yield choice(row, "question_id", text, options, "label", [image], subsets=(row.text("category"),))
+
+
+def hrbench(folder: Path, images: bool) -> Iterator[Question]:
+    find(folder, "hr_bench_[48]k*.tsv", "hr_bench_[48]k*.parquet")
+    for part in ("4k", "8k"):
+        files = [
+            path for end in (".tsv", ".parquet", "_*.tsv") for path in sorted(folder.glob(f"hr_bench_{part}{end}"))
+        ]
+        for q in vlmevalkit(files[0], images) if files else ():
+            rotations = "|".join([q.text.splitlines()[0], *sorted(q.options.values())])
+            yield replace(q, part=part, unit=rotations, subsets=(part, *q.subsets))
+
+
+def mmvp(folder: Path, images: bool) -> Iterator[Question]:
+    for row in table(find(folder, "Questions.csv")[0]):
+        index, (_, *parts) = row.text("Index"), re.split(r"\(([a-d])\)", row.text("Options"))
+        if not index.isdecimal():
+            raise UserError(f'{row.where}: "Index" must be a whole number, not {index!r:.40}')
+        options = {letter.upper(): text.strip() for letter, text in zip(parts[::2], parts[1::2], strict=True)}
+        text, pair = with_options(row.text("Question"), options), f"pair {(int(index) + 1) // 2}"
+        image = folder / "MMVP Images" / f"{index}.jpg"
+        yield choice(row, "Index", text, options, "Correct Answer", [image], unit=pair, groups={"pair_accuracy": pair})
+
+
+def blink(folder: Path, images: bool) -> Iterator[Question]:
+    def task(id: str) -> tuple[str]:
+        return (id.removeprefix("val_").rpartition("_")[0],)
+
+    # BLINK's repository has a file of the answers alone. With it, replies can be scored by their letters.
+    listed = not images and (folder / "val_answers.json").exists()
+    answers = dict(json_dict(folder / "val_answers.json")) if listed else {}
+    columns = [f"image_{i}" for i in range(1, 5)]
+    for path in sorted(folder.glob("*/val-*.parquet")) if listed else find(folder, "*/val-*.parquet"):
+        for row in parquet(path, leave_out=() if images else columns):
+            files = [unpack(row[column]["bytes"]) for column in columns if row.get(column)]
+            options = dict(zip(string.ascii_uppercase, row["choices"], strict=False))
+            text = f"{row.text('prompt')}\n{BY_LETTER}"
+            yield choice(row, "idx", text, options, "answer", files, subsets=task(row.text("idx")))
+            answers.pop(row["idx"], None)
+    for id, answer in answers.items():
+        row = Row(f"{folder / 'val_answers.json'}, {id}", {"idx": id, "answer": answer})
+        yield choice(row, "idx", "", dict.fromkeys("ABCD", ""), "answer", [], subsets=task(id))
+
+
+def seed2plus(folder: Path, images: bool) -> Iterator[Question]:
+    zipped = images and not (folder / "text_rich").exists() and (folder / "text_rich.zip").exists()  # as on the hub
+    try:
+        archive = zipfile.Path(folder / "text_rich.zip") if zipped else None
+        for row in json_rows(find(folder, "SEED-Bench-2-plus-text-rich.json")[0]):
+            name, options = row.text("data_id"), {letter: str(row[f"choice_{letter}"]).strip() for letter in "ABCD"}
+            image = unpack((archive / name).read_bytes()) if archive else folder / name
+            text, kind = with_options(row.text("question"), options), row.text("question_image_type")
+            yield choice(row, "question_id", text, options, "answer", [image], unit=name, subsets=(kind,))
+    except (zipfile.BadZipFile, KeyError) as error:
+        raise UserError(f"{folder / 'text_rich.zip'}: damaged ({error})") from None
+
+
+def hallusionbench(folder: Path, images: bool) -> Iterator[Question]:
+    for path in find(folder, "HallusionBench.json", "data/*image-*.parquet"):  # GitHub's layout, or the hub's
+        for row in json_rows(path) if path.suffix == ".json" else parquet(path, leave_out=() if images else ["image"]):
+            fields = ("category", "subcategory", "visual_input", "set_id", "figure_id", "question_id")
+            category, subcategory, visual, set_id, figure, question = id = [row.text(name) for name in fields]
+            if row.text("gt_answer") not in ("0", "1"):
+                raise UserError(f'{row.where}: "gt_answer" must be "0" or "1", not {row["gt_answer"]!r:.40}')
+            unit, files = f"{category} {subcategory} {set_id}", []
+            groups = {"qAcc_all": f"{unit} {question}"}
+            if visual != "0":
+                groups = {"aAcc": "_".join(id), "qAcc": f"{unit} {question}", "fAcc": f"{unit} {figure}"} | groups
+                stored = row.get("image")
+                files = [unpack(stored["bytes"]) if stored else folder / "hallusion_bench" / row.text("filename")]
+            text = f"{row.text('question')}\nAnswer yes or no."
+            answer = "yes" if row.text("gt_answer") == "1" else "no"
+            yield Question("_".join(id), row.where, text, answer, files, yes_no=True, unit=unit, groups=groups)
+
+
+def vlmevalkit(path: Path, images: bool) -> list[Question]:
+    if path.suffix not in (".tsv", ".parquet") or not path.is_file():
+        raise UserError(f"{path}: not a .tsv or .parquet file")
+    questions, borrowed = [], []
+    rows = table(path) if path.suffix == ".tsv" else parquet(path, leave_out=() if images else ["image"])
+    for row in progress(rows, f"reading {path.name}", unit=" rows"):
+        options = {letter: row.text(letter) for letter in string.ascii_uppercase if is_filled(row, letter)}
+        asked = (f"{row.text('hint')}\n" if is_filled(row, "hint") else "") + row.text("question")
+        index, subsets = row.text("index"), (row.text("category"),) if is_filled(row, "category") else ()
+        unit = str(int(index) % 1_000_000) if index.isdecimal() else index  # how the format numbers rotations
+        question = choice(row, "index", with_options(asked, options), options, "answer", [], unit=unit, subsets=subsets)
+        questions.append(question)
+        if images and not is_filled(row, "image") and is_filled(row, "image_path"):
+            question.images = [path.parent / name for name in items(row, "image_path")]
+        elif images and row["image"] and len(row.text("image")) <= 64:  # another row's index
+            borrowed.append((question, row.text("image")))
+        elif images and row["image"]:
+            try:
+                question.images = [unpack(base64.b64decode(text)) for text in items(row, "image")]
+            except ValueError as error:
+                raise UserError(f'{row.where}: "image" is not base64 ({error})') from None
+    owners = {question.id: question.images for question in questions if question.images}
+    for question, index in borrowed:
+        if index not in owners:
+            raise UserError(f'{question.where}: "image" is {index!r}, but no row of that index holds an image')
+        question.images = owners[index]
+    return questions
+
+
+def is_filled(row: Row, column: str) -> bool:
+    return row.get(column) is not None and bool(str(row[column]).strip())
+
+
+def examples(path: Path, images: bool) -> Iterator[Question]:
+    checked = corpus.Corpus(path) if images else None  # the full check, with boxes against their images
+    for i, (line, e) in enumerate(corpus.read_examples(path)):
+        files, unit = [path.parent / name for name in e.images], "".join(e.images[:1])
+        question = Question(e.id, f"{path}, line {line}", e.question, e.answer, files, unit=unit, example=e)
+        question.subsets = (e.kind,) if e.kind else ()
+        question.checked = checked.images_of(i) if checked else None
+        yield question
+
+
+class Benchmark(NamedTuple):
+    title: str
+    read: Callable[[Path, bool], Iterable[Question]]
+    size: int | None = None  # questions in a full run
+    hub: str = ""
+    download: str = "*"
+    task_mean: str = ""  # the name of the figure that is a mean over tasks, if it has one
+
+
+PAPER = {
+    "vstar": Benchmark("V*", vstar, 191, "craigwu/vstar_bench"),
+    "hrbench": Benchmark("HR-Bench", hrbench, 1600, "DreamMr/HR-Bench", "hr_bench_?k.tsv", task_mean="accuracy"),
+    "mmvp": Benchmark("MMVP", mmvp, 300, "MMVP/MMVP"),
+    "blink": Benchmark("BLINK", blink, 1901, "BLINK-Benchmark/BLINK", "*/val-*", task_mean="task_mean"),
+    "seed2plus": Benchmark("SEED-2-Plus", seed2plus, 2277, "AILab-CVC/SEED-Bench-2-plus"),
+    "hallusionbench": Benchmark("Hallusion", hallusionbench, 1129, "lmms-lab/HallusionBench"),
+}
+BENCHMARKS = PAPER | {"tsv": Benchmark("TSV", vlmevalkit), "examples": Benchmark("Examples", examples)}
+
+
+def read(name: str, place: Path | None, images: bool) -> list[Question]:
+    benchmark = BENCHMARKS[name]
+    if place is None:
+        try:
+            place = Path(snapshot_download(benchmark.hub, repo_type="dataset", allow_patterns=benchmark.download))
+        except OSError as error:
+            cause = str(error).splitlines()[0]
+            raise UserError(f"{benchmark.hub}: could not download it ({cause:.200}); give a copy as --data") from None
+    questions: dict[str, Question] = {}
+    for question in benchmark.read(place, images):
+        if (first := questions.setdefault(question.key, question)) is not question:
+            raise UserError(f"{question.where}: the id {question.id!r} is also at {first.where}")
+    if not questions:
+        raise UserError(f"{place}: holds no question")
+    return list(questions.values())

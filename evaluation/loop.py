@@ -1,0 +1,106 @@
+"""Answering a list of questions on one rank or many, with the replies saved as they come."""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from filelock import FileLock
+
+from common import ranks
+from common.progress import progress
+from evaluation import predictions
+from evaluation.answering import Answerer
+from evaluation.interventions import NEED_OWN_STEPS, Condition, Latents, find_donors
+from evaluation.predictions import Record
+from evaluation.prompts import Prompt, make_batches
+from runs import default_dtype
+
+Records = dict[str, Record]  # by the question's key
+
+
+def join_ranks() -> None:
+    """Under torchrun or deepspeed, each rank has a GPU and all of the model. They exchange only replies and steps."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        if torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("gloo", timeout=timedelta(hours=2))
+
+
+def answer_all(
+    answerer: Answerer, prompts: Sequence[Prompt], conditions: Sequence[Condition], folder: Path, title: str
+) -> dict[Condition, tuple[Path, Records]]:
+    """For each condition, its file and a record for every question. Only rank 0 has files, and returns any."""
+    paths = {c: folder / file_name(answerer, prompts, title, c) for c in conditions if ranks.is_first()}
+    with ExitStack() as locks:
+        for path in sorted(paths.values()):  # the same command, started twice, waits and then has nothing to do
+            locks.enter_context(FileLock(folder / f".{path.stem}.lock"))
+        done = ranks.on_first(lambda: {condition: predictions.resume(path) for condition, path in paths.items()})
+        left = [prompt for prompt in prompts if any(prompt.question.key not in done[c] for c in conditions)]
+        if ranks.is_first() and len(left) < len(prompts):
+            print(f"{len(prompts) - len(left):,} questions were already answered", file=sys.stderr)
+        if left:
+            latents = take_steps(answerer, prompts, conditions)
+            for batch in my_batches(left, answerer.batch_size, f"answering {title}"):
+                for part in ranks.gather(answer_batch(answerer, batch, done, latents)):
+                    for condition, records in part.items():
+                        done[condition] |= records
+                        if ranks.is_first():
+                            predictions.append(paths[condition], records.values())
+            for condition, path in paths.items():  # in the questions' order, however they were batched
+                predictions.rewrite(path, (done[condition][prompt.question.key] for prompt in prompts))
+    answerer.cache.images.clear()
+    return {condition: (path, done[condition]) for condition, path in paths.items()}
+
+
+def file_name(answerer: Answerer, prompts: Sequence[Prompt], title: str, condition: Condition) -> str:
+    """It holds a digest of all that decides a reply, so that no other evaluation takes the file for its own."""
+    asked = [(q.key, q.text, q.answer, q.unit, q.example, digests) for _, q, _, digests, *_ in prompts]
+    settings = answerer.fingerprint, answerer.max_new_tokens, default_dtype(), condition, asked
+    digest = hashlib.sha256(json.dumps(settings, default=vars).encode()).hexdigest()[:12]
+    model = Path(os.path.abspath(answerer.saved.name)).name
+    return f"{model}-{title}-T{condition.latent_steps}-{condition.intervene}-{digest}.jsonl"
+
+
+def my_batches(prompts: Sequence[Prompt], batch_size: int, doing: str) -> Iterator[list[Prompt]]:
+    """This rank's batches. All ranks get equally many, so the last may be empty."""
+    batches = make_batches(prompts, batch_size)
+    with progress(None, doing, total=len(prompts)) as bar:
+        for first in range(0, len(batches), ranks.count()):
+            everyones = batches[first : first + ranks.count()]
+            yield everyones[ranks.rank()] if ranks.rank() < len(everyones) else []
+            bar.update(sum(map(len, everyones)))
+
+
+def take_steps(answerer: Answerer, prompts: Sequence[Prompt], conditions: Sequence[Condition]) -> Latents:
+    """A first pass for every question's latent steps, if an intervention or `grounding_swapped` will need them."""
+    T = max(condition.latent_steps for condition in conditions)
+    z = torch.zeros(len(prompts), T, answerer.model.backbone.width)
+    intervenes = any(condition.intervene in NEED_OWN_STEPS for condition in conditions)
+    if intervenes or any(answerer.scores_grounding(prompt, c) for prompt in prompts for c in conditions):
+        for batch in my_batches(prompts, answerer.batch_size, "taking latent steps"):
+            mine = answerer.read(batch).generate(T, max_new_tokens=0).z.cpu() if batch else z[:0]
+            for numbers, steps in ranks.gather(([prompt.number for prompt in batch], mine)):
+                z[numbers] = steps.to(z)
+    marks = [{*(prompt.digests or ["no image"]), f"unit {prompt.question.unit}"} for prompt in prompts]
+    return Latents(z, find_donors(marks))
+
+
+def answer_batch(
+    answerer: Answerer, batch: Sequence[Prompt], done: dict[Condition, Records], latents: Latents
+) -> dict[Condition, Records]:
+    """The records that `done` still lacks for this batch."""
+    if not batch:
+        return {}
+    read, new = answerer.read(batch), {}
+    for condition, saved in done.items():
+        if any(prompt.question.key not in saved for prompt in batch):
+            records = answerer.answer(batch, read, condition, latents)
+            new[condition] = {key: record for key, record in records.items() if key not in saved}
+    return new

@@ -1,0 +1,1 @@
+"""What ablate.py and bench.py are made of, and the oracle."""

@@ -1,0 +1,1 @@
+"""What makes the checkout into the installed package and its command."""

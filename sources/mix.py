@@ -1,0 +1,196 @@
+"""Converted sources to one training set: the paper's proportions, one vocabulary, and no evaluation image."""
+
+import json
+import os
+import random
+import string
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.corpus import read_lines, report
+from common.errors import UserError
+from common.examples import with_options
+from common.files import replacing
+from common.links import Links
+from common.progress import progress
+from common.records import json_dict
+from sources.copies import copies, signature, signatures_in, stack
+from sources.options import Options
+from sources.scene import BRIEFLY, tidy_relation
+
+Record = dict[str, Any]
+PAPER_SIZE = 351_139
+SHARES = {"gqa": 245, "openimages": 50, "clevr": 25, "visualgenome": 15, "psg": 6, "mgrounding": 5, "vsr": 5}
+ON_COCO = {"gqa", "visualgenome", "psg", "mgrounding", "vsr"}  # those that may hold a photo of VSR's test split
+
+
+def evaluation_file(converted: Path) -> Path:
+    return converted.with_suffix(".evaluation.json")
+
+
+def quotas(size: int) -> dict[str, int]:
+    counts = {source: size * share // sum(SHARES.values()) for source, share in SHARES.items()}
+    counts["gqa"] += size - sum(counts.values())
+    return counts
+
+
+class Pool:
+    """Where each source's examples are in the files, and which ids name one photo."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self.files, self.links = files, Links()
+        self.places: dict[str, array[int]] = defaultdict(lambda: array("q"))  # offset * files + the file's number
+        for number, path in enumerate(files):
+            problems: dict[int, str] = {}
+            for _, offset, example in progress(read_lines(path, problems), path.name):
+                source = example.source if example.source in SHARES else str(path)
+                self.places[source].append(offset * len(files) + number)
+                self.links.join(example.photos)
+            report(path, problems)
+
+    def shuffled(self, source: str, seed: int) -> Iterator[Record]:
+        """A source's examples, with absolute image paths."""
+        with ExitStack() as stack:
+            opened = [stack.enter_context(path.open("rb")) for path in self.files]
+            homes = [path.parent.resolve() for path in self.files]
+            for place in np.random.default_rng(seed).permutation(self.places[source]).tolist():
+                offset, number = divmod(place, len(opened))
+                opened[number].seek(offset)
+                record = json.loads(opened[number].readline())
+                record["images"] = [os.path.normpath(homes[number] / name) for name in record["images"]]
+                record["photos"] = [str(photo).strip() for photo in record.get("photos") or ()]
+                yield record | {key: str(record[key]) for key in ("id", "question", "answer")}
+
+
+class Mixer:
+    def __init__(self, files: Sequence[Path], exclude: Sequence[Path], keep_evaluation: bool) -> None:
+        self.pool, self.counts = Pool(files), Counter[str]()
+        notes = [] if keep_evaluation else [path for path in map(evaluation_file, files) if path.exists()]
+        if not notes and not keep_evaluation and ON_COCO & self.pool.places.keys():
+            raise UserError(
+                "these sources may hold the photos of BLINK's spatial task, which only `prepare.py vsr` can list. "
+                "Convert VSR and mix it in, with its .evaluation.json beside it, or give --keep-evaluation-images"
+            )
+        noted = [(photo, path.parent / name if name else None) for path in notes for photo, name in json_dict(path)]
+        self.banned = {self.pool.links.root(photo) for photo, _ in noted}
+        self.excluded = signatures_in([*exclude, *(file for _, file in noted if file)])
+        self.signatures: dict[str, np.ndarray] = {}
+        self.unfit: dict[str, str] = {}  # why an image is not to be used
+
+    def look_at(self, names: Sequence[str]) -> None:
+        def read(name: str) -> None:
+            try:
+                self.signatures[name] = signature(Path(name))
+            except UserError:
+                self.unfit[name] = "a missing or unreadable image"
+
+        new = [name for name in dict.fromkeys(names) if name not in self.signatures and name not in self.unfit]
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(read, new))
+        good = [name for name in new if name in self.signatures]
+        for i, _ in copies(stack(self.signatures[name] for name in good), self.excluded):
+            self.unfit[good[i]] = "a copy of an evaluation image"
+
+    def reason_to_drop(self, record: Record) -> str | None:
+        if self.banned & set(map(self.pool.links.root, record["photos"])):
+            return "a photo of VSR's test split"
+        return next((self.unfit[name] for name in record["images"] if name in self.unfit), None)
+
+    def take(self, source: str, wanted: int, seed: int) -> list[Record]:
+        taken, records = list[Record](), self.pool.shuffled(source, seed)
+        with progress(None, source, total=min(wanted, len(self.pool.places[source]))) as bar:
+            while chunk := list(islice(records, min(1024, wanted - len(taken)))):
+                self.look_at([name for record in chunk for name in record["images"]])
+                for record in chunk:
+                    if reason := self.reason_to_drop(record):
+                        self.counts[f"dropped: {reason}"] += 1
+                    else:
+                        taken.append(record)
+                bar.update(len(taken) - bar.n)
+        return taken
+
+    def name_photos(self, records: Sequence[Record]) -> list[str]:
+        """For each example, a name that all examples on the same photo share: by file, by id, and by its pixels."""
+        links, by_source = self.pool.links, defaultdict[Any, dict[str, None]](dict)
+        for record in records:
+            links.join([*record["images"], *record["photos"]])
+            by_source[record.get("source")] |= dict.fromkeys(record["images"])
+        earlier: list[str] = []
+        for names in map(list, by_source.values()):
+            these, those = (stack(self.signatures[name] for name in part) for part in (names, earlier))
+            for i, j in copies(these, those):
+                links.join([names[i], earlier[j]])
+            earlier += names
+        numbers: dict[str, int] = {}
+        roots = (links.root(record["images"][0]) if record["images"] else record["id"] for record in records)
+        return [f"mix:{numbers.setdefault(root, len(numbers))}" for root in roots]
+
+
+def tidy(record: Record) -> None:
+    for key in ("relations", "targets"):
+        if record.get(key):
+            tidied = ((s, tidy_relation(str(r)), o) for s, r, o in record[key])
+            record[key] = list(dict.fromkeys(tidied))
+
+
+def make_multiple_choice(records: Sequence[Record], share: float, rng: random.Random) -> int:
+    """Only questions that ask for a brief answer are changed. Returns how many were."""
+    brief = [record for record in records if record["question"].endswith(BRIEFLY) and "targets" in record]
+    options, wanted, made = Options(brief), round(share * len(brief)), 0
+    for record in rng.sample(brief, len(brief)):
+        if made < wanted and (wrong := options.wrong(record, rng)):
+            texts = rng.sample([record["answer"], *wrong], len(wrong) + 1)
+            lettered = dict(zip(string.ascii_uppercase, texts, strict=False))
+            record["question"] = with_options(record["question"].removesuffix(BRIEFLY).rstrip(), lettered)
+            record["answer"] = string.ascii_uppercase[texts.index(record["answer"])]
+            made += 1
+    return made
+
+
+def mix(mixer: Mixer, out: Path, size: int, multiple_choice: float, held_out: int, seed: int) -> list[str]:
+    """Write `out`, and the held-out examples beside it. Returns the lines of a report."""
+    records, lines, rng = list[Record](), [], random.Random(seed)
+    # A file that is none of the seven sources is taken in full.
+    own = {name: len(places) for name, places in mixer.pool.places.items() if name not in SHARES}
+    for source, wanted in (quotas(size) | own).items():
+        taken = mixer.take(source, wanted, seed)
+        records += taken
+        shortfall = f", {wanted - len(taken):,} short" if len(taken) < wanted else ""
+        lines.append(f"{source}: {len(taken):,} of {wanted:,}{shortfall}")
+    if not records:
+        raise UserError(f"no example is left ({dict(mixer.counts)})")
+    if repeated := [id for id, count in Counter(record["id"] for record in records).items() if count > 1]:
+        raise UserError(f"the id {repeated[0]!r} is in the files more than once")
+    rng.shuffle(records)
+    photos = mixer.name_photos(records)
+    sizes, held, room = Counter(photos), set(), min(held_out, len(records) // 10)
+    for photo in rng.sample(list(sizes), len(sizes)):
+        if sizes[photo] <= room:
+            held.add(photo)
+            room -= sizes[photo]
+    lettered = make_multiple_choice(records, multiple_choice, rng)
+
+    home, kept = out.parent.resolve(), held_out_file(out)
+    with replacing(out) as training, replacing(kept) as testing:
+        for record, photo in zip(records, photos, strict=True):
+            tidy(record)
+            record["images"] = [os.path.relpath(name, home) for name in record["images"]]
+            record["photos"].append(photo)
+            print(json.dumps(record), file=testing if photo in held else training)
+    count = sum(sizes[photo] for photo in held)
+    relations = {target[1] for record in records for target in record.get("targets") or ()}
+    lines += [f"{n:,} {what}" for what, n in mixer.counts.most_common()]
+    lines.append(f"{lettered:,} are multiple choice; {len(relations):,} relations")
+    return [*lines, f"{out}: {len(records) - count:,} examples", f"{kept}: {count:,} on other photos"]
+
+
+def held_out_file(out: Path) -> Path:
+    return out.with_name(f"{out.stem}_held_out.jsonl")

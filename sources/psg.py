@@ -1,0 +1,34 @@
+"""The Panoptic Scene Graph data set (Yang et al., 2022), on COCO's 2017 images. It has no questions."""
+
+import re
+from collections.abc import Iterator
+
+from common.records import json_list
+from data import Object
+from sources.scene import Drop, Job, Scene, clip, edges, size_of, tidy_relation
+
+DOWNLOAD = "https://github.com/Jingkang50/OpenPSG"
+
+
+def plain(name: str) -> str:
+    """ "sky-other-merged" is "sky", and "wall-brick" is "brick wall"."""
+    return " ".join(reversed(re.sub("-(merged|other|stuff)", "", name).split("-")))
+
+
+def scenes(job: Job) -> Iterator[Scene]:
+    (path,) = job.find("psg.json")
+    names = [plain(name) for key in ("thing_classes", "stuff_classes") for name in json_list(path, key)]
+    predicates = [tidy_relation(name) for name in json_list(path, "predicate_classes")]
+    test = set(map(str, json_list(path, "test_image_ids")))
+    folder = job.root / "coco" if (job.root / "coco").is_dir() else job.root
+    for scene in json_list(path, "data"):
+        with job.record():
+            id, image, objects = str(scene["image_id"]), f"{folder}/{scene['file_name']}", {}
+            if id in test:
+                raise Drop("in PSG's test split")
+            size = size_of(image, (scene["width"], scene["height"]))
+            for i, thing in enumerate(scene["annotations"]):
+                if box := clip(thing["bbox"], size):
+                    objects[str(i)] = Object(names[thing["category_id"]], box)
+            relations = edges(((str(s), predicates[r], str(o)) for s, o, r in scene["relations"]), objects)
+            yield Scene(id, [image], objects, relations, [f"vg:{id}", f"coco:{int(scene['coco_image_id'])}"])

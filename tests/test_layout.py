@@ -1,0 +1,85 @@
+"""The shape of the repository: a small root, imports that run one way, and room for a researcher's own loss."""
+
+import ast
+import shutil
+import sys
+from pathlib import Path
+
+from PIL import Image
+
+import runs
+from tests.fixtures import metrics_of, tiny_flags
+from tests.launching import ROOT, finish, fork, start_process
+
+# A module imports only from its own folder and from earlier lines.
+ORDER = [
+    {"data", "regformer"},
+    {"losses"},
+    {"common", "variants"},
+    {"backbones"},
+    {"model", "config"},
+    {"runs", "ask"},
+    {"toy"},
+    {"training", "evaluation", "sources"},
+    {"experiments"},
+    {"train", "infer", "eval", "prepare", "ablate", "bench", "install"},
+]
+LEVEL = {name: level for level, names in enumerate(ORDER) for name in names}
+PACKAGES = [marker.parent for marker in ROOT.glob("*/__init__.py") if marker.parent.name != "tests"]
+SOURCE = [*set(ROOT.glob("*.py")) - {ROOT / "test_regular.py"}, *(f for p in PACKAGES for f in p.glob("*.py"))]
+
+
+def imports_of(path):
+    """The top-level names that a file imports, even inside functions."""
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    return {name.split(".")[0] for name in names}
+
+
+def test_the_root_has_at_most_14_python_files():
+    assert len(list(ROOT.glob("*.py"))) <= 14
+
+
+def test_imports_run_one_way():
+    for path in SOURCE:
+        home = Path(path.relative_to(ROOT).parts[0]).stem
+        for name in (imports_of(path) & LEVEL.keys()) - {home}:
+            assert LEVEL[name] < LEVEL[home], f"{path} imports {name}"
+
+
+def test_data_py_needs_only_numpy():
+    assert imports_of(ROOT / "data.py") - sys.stdlib_module_names == {"numpy"}
+
+
+def test_loading_a_model_imports_no_training_and_no_drawing():
+    out, _ = finish(start_process(sys.executable, "-c", "import sys, ask, runs; print(*sys.modules)", cwd=ROOT))
+    assert "model" in out.split() and not {"training", "evaluation", "matplotlib", "deepspeed"} & set(out.split())
+
+
+def test_loading_a_model_reads_run_json_once(run, monkeypatch):
+    read, read_bytes = [], Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: (read.append(path.name), read_bytes(path))[1])
+    runs.load(str(run), probe=True)
+    assert read.count("run.json") == 1
+
+
+def test_a_fourth_loss_takes_a_line_in_each_of_two_files(run, qwen, examples, tmp_path):
+    for path in SOURCE:
+        copy = tmp_path / path.relative_to(ROOT)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copy(path, copy)
+    for file, before, line in (
+        (
+            "losses.py",
+            '        "rel": relation',
+            '        "entropy": -(facts.log_p.exp() * facts.log_p).sum((1, 2)),\n',
+        ),
+        ("config.py", "    lambda_rel:", '    lambda_entropy: float = setting(0.0, "weight of the entropy")\n'),
+    ):
+        (tmp_path / file).write_text((tmp_path / file).read_text().replace(before, line + before))
+    finish(fork(tmp_path / "train.py", *tiny_flags(qwen, examples), "--lambda-entropy", 50, "--out", tmp_path / "run"))
+    three, four = metrics_of(run), metrics_of(tmp_path / "run")
+    assert four[-1].keys() - three[-1].keys() == {"entropy", "val_entropy"}
+    assert four[0]["grad_norm"] > 1.1 * three[0]["grad_norm"]
+    assert 3 * Image.open(tmp_path / "run/curves.png").width == 4 * Image.open(run / "curves.png").width

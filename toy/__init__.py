@@ -1,0 +1,1 @@
+"""The toy task: drawn scenes, and a tiny backbone to learn them."""

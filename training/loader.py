@@ -1,0 +1,145 @@
+"""Which examples make up each optimiser step, and this rank's micro-batches of them.
+
+A step's examples and their sampled targets depend on the seed and the step's number alone. So a resumed run needs no
+saved random state, and the number of ranks changes nothing that the optimiser sees.
+"""
+
+import math
+import random
+from collections.abc import Generator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from backbones.batch import Batch, make_batch
+from backbones.prompt import Prompter, Tokens
+from backbones.tower import Encoded, ImageCache, Pixels, Tower
+from common import ranks
+from common.corpus import Corpus
+from common.images import ImageFile, open_image
+from common.progress import progress
+from config import Config
+from data import Example, Triplet, choose, supervision
+from losses import Targets
+from training.packing import pack
+from training.workers import prefetch
+from variants.matching import Candidates
+
+TEMPLATE_TOKENS = 512  # more than any chat template and our markers take
+IMAGES_AT_ONCE = 8  # through the tower, under --cache-images
+
+
+class MicroBatch(NamedTuple):
+    examples: list[int]  # their places in the corpus
+    batch: Batch
+    targets: Targets | Candidates
+    weight: float  # 1, or 0 for a filler: ZeRO-3 needs every rank to run equally many micro-batches
+
+    def to(self, device: torch.device) -> tuple[Batch, Targets | Candidates]:
+        return self.batch.to(device), type(self.targets)(*(tensor.to(device) for tensor in self.targets))
+
+
+class Row(NamedTuple):
+    """An example that is ready to be batched."""
+
+    place: int  # in the corpus
+    example: Example
+    tokens: Tokens
+    taught: list[Triplet]  # a target for each latent step; under --assign matched, all that it has
+
+
+@lru_cache(maxsize=2)
+def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+class Loader:
+    def __init__(self, corpus: Corpus, prompter: Prompter, relations: Sequence[str], config: Config) -> None:
+        self.corpus, self.prompter, self.config = corpus, prompter, config
+        self.rank, self.ranks = ranks.rank(), ranks.count()  # noted here, because the workers are no ranks
+        self.labels = {relation: label for label, relation in enumerate(relations)}
+        self.train, self.held_out = corpus.split(config.held_out)
+        self.steps = config.steps or math.ceil(config.epochs * len(self.train) / config.batch_size)
+        self.cache = ImageCache()
+
+    def training(self, done: int) -> Generator[list[MicroBatch], None, None]:
+        return prefetch(self.training_batch, range(done + 1, self.steps + 1), self.config.workers)
+
+    def validation(self) -> Generator[list[MicroBatch], None, None]:
+        firsts = range(0, len(self.held_out), self.config.batch_size)
+        return prefetch(self.validation_batch, firsts, self.config.workers)
+
+    def examples_of(self, step: int) -> list[int]:
+        """Steps, counted from 1, run along one stream of shuffled passes, so each is full however the data divides."""
+        size, count = self.config.batch_size, len(self.train)
+        places = (divmod(place, count) for place in range((step - 1) * size, step * size))
+        return [self.train[shuffled(count, self.config.seed, epoch)[i]] for epoch, i in places]
+
+    def training_batch(self, step: int) -> list[MicroBatch]:
+        return self.micro_batches(self.examples_of(step), seed=f"{self.config.seed} {step - 1}")
+
+    def validation_batch(self, first: int) -> list[MicroBatch]:
+        return self.micro_batches(self.held_out[first : first + self.config.batch_size], seed=f"held out {first}")
+
+    def micro_batches(self, places: Sequence[int], seed: str) -> list[MicroBatch]:
+        """This rank's part of some examples. The seed is for sampling their targets."""
+        rows = [self.row(place, random.Random(f"{seed} {j}")) for j, place in enumerate(places)]
+        lengths = [len(row.tokens.prompt) + self.config.latent_steps + len(row.tokens.reply) for row in rows]
+        shortest = rows[lengths.index(min(lengths))]
+        return [
+            self.join([rows[j] for j in group], weight=1.0) if group else self.join([shortest], weight=0.0)
+            for group in pack(lengths, self.config.token_budget, self.ranks)[self.rank :: self.ranks]
+        ]
+
+    def row(self, place: int, rng: random.Random) -> Row:
+        example, T, how = self.corpus[place], self.config.latent_steps, self.config.assign
+        taught = example.targets if how == "matched" else choose(example.targets, T, how, rng)
+        return Row(place, example, self.tokenize(example, place), taught)
+
+    def tokenize(self, example: Example, place: int) -> Tokens:
+        rationale = example.rationale() if self.config.mode == "text" else None
+        return self.prompter.encode(example.question, self.corpus.sizes(place), example.answer, rationale)
+
+    def join(self, rows: Sequence[Row], weight: float) -> MicroBatch:
+        images = [self.image(file) for row in rows for file in self.corpus.images_of(row.place)]
+        batch = make_batch([row.tokens for row in rows], images, self.prompter)
+        padded_to = max(self.config.latent_steps, *(len(row.taught) for row in rows)), batch.is_visual.shape[1]
+        each = []
+        for row in rows:
+            sizes = self.corpus.sizes(row.place)
+            grids = [self.prompter.grid(size) for size in sizes]
+            each.append(supervision(row.example, row.taught, sizes, grids, self.labels, padded_to))
+        beta_s, beta_o, y = (torch.from_numpy(np.stack(arrays)) for arrays in zip(*each, strict=True))
+        is_matched = self.config.assign == "matched" and self.config.mode == "regular"
+        targets = Candidates(beta_s, beta_o, y) if is_matched else Targets(beta_s, beta_o, y)
+        return MicroBatch([row.place for row in rows], batch, targets, weight)
+
+    def image(self, file: ImageFile) -> Pixels | Encoded:
+        return self.cache.images.get(file.digest) or self.pixels(file)
+
+    def pixels(self, file: ImageFile) -> Pixels:
+        return self.prompter.pixels(open_image(self.corpus.path_of(file)))
+
+    def cache_images(self, tower: Tower) -> None:
+        """Each rank encodes a share of the images, and then all have all."""
+        share = list({file.digest: file for file in self.corpus.images}.values())[self.rank :: self.ranks]
+        with progress(None, "encoding images", total=len(share)) as bar:
+            for first in range(0, len(share), IMAGES_AT_ONCE):
+                files = share[first : first + IMAGES_AT_ONCE]
+                self.cache.add(tower, {file.digest: self.pixels(file) for file in files})
+                bar.update(len(files))
+        for images in ranks.gather(self.cache.images):
+            self.cache.images.update(images)
+
+    def check_lengths(self) -> None:
+        """Refuse an example past the limit on tokens. Only those that could be past it are tokenized."""
+        visual = [math.prod(self.prompter.grid((image.width, image.height))) for image in self.corpus.images]
+        room = self.prompter.max_tokens - self.config.latent_steps - TEMPLATE_TOKENS
+        for place, entry in enumerate(self.corpus.entries):
+            # A text has at most one token a byte, and the tokenizer's Unicode normalisation can triple its bytes.
+            most = 3 * entry.text_bytes + sum(visual[image] for image in entry.images)
+            if most > room:
+                tokens = self.tokenize(self.corpus[place], place)
+                self.prompter.check_length(tokens, self.config.latent_steps, self.corpus.where(place))

@@ -1,0 +1,51 @@
+"""What a run shows of its progress: a line on the terminal, metrics.jsonl and curves.png. Only rank 0 writes."""
+
+import json
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+from common import ranks
+
+TITLES = {"ans": "answer loss (Eq. 10)", "rel": "relation loss (Eq. 9)", "attn": "attention loss (Eq. 7)"}
+NOT_LOSSES = ("step", "lr", "grad_norm")
+
+
+def loss_names(record: dict[str, float]) -> list[str]:
+    return [name for name in record if name not in NOT_LOSSES and not name.startswith("val_")]
+
+
+class Log:
+    def __init__(self, folder: Path, done: int, steps: int) -> None:
+        self.metrics, self.curves = folder / "metrics.jsonl", folder / "curves.png"
+        hidden = not ranks.is_first()
+        self.bar = tqdm(desc="training", initial=done, total=steps, disable=hidden, mininterval=1, smoothing=0.02)
+
+    def __enter__(self) -> "Log":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.bar.close()
+
+    def write(self, step: int, figures: dict[str, float]) -> None:
+        if ranks.is_first():
+            with self.metrics.open("a") as file:
+                print(json.dumps({"step": step, **figures}), file=file)
+        self.bar.set_postfix({name: figures[name] for name in loss_names(figures)}, refresh=False)
+        self.bar.update()
+
+    def draw_curves(self) -> None:
+        """A panel for each loss, apart from those that a baseline leaves at 0."""
+        if not ranks.is_first():
+            return
+        records = [json.loads(line) for line in self.metrics.read_text().splitlines()]
+        names = [name for name in loss_names(records[-1]) if name == "ans" or any(r.get(name) for r in records)]
+        figure = Figure(figsize=(4 * len(names), 3.2), layout="constrained")
+        for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
+            axes.plot([r["step"] for r in records], [r.get(name) for r in records], linewidth=0.8, label="training")
+            if held := [r for r in records if f"val_{name}" in r]:
+                axes.plot([r["step"] for r in held], [r[f"val_{name}"] for r in held], "o-", label="held out")
+            axes.set(title=TITLES.get(name, name), xlabel="optimiser step", ylim=(0, None))
+            axes.legend()
+        figure.savefig(self.curves)

@@ -1,0 +1,40 @@
+"""An optimiser step's mean losses and its gradient's norm. If one is not finite, every rank stops before saving."""
+
+import math
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from common import ranks
+from common.corpus import Corpus
+from common.errors import UserError
+from training.loader import Loader, MicroBatch
+
+
+class MeanLosses:
+    def __init__(self, corpus: Corpus) -> None:
+        self.corpus = corpus
+        self.rows: list[tuple[int, dict[str, float]]] = []  # an example's place in the corpus, and its losses
+
+    def add(self, micro: MicroBatch, losses: Mapping[str, Tensor]) -> None:
+        if micro.weight:
+            values = {name: loss.tolist() for name, loss in losses.items()}
+            self.rows += [(i, {name: values[name][b] for name in values}) for b, i in enumerate(micro.examples)]
+
+    def over_all_ranks(self) -> dict[str, float]:
+        rows = [row for part in ranks.gather(self.rows) for row in part]
+        if bad := [i for i, losses in rows if not math.isfinite(sum(losses.values()))]:
+            raise UserError(f"the loss is not finite, and this step is not saved: {self.corpus.describe(bad)}")
+        names = rows[0][1] if rows else ()
+        return {name: statistics.fmean(losses[name] for _, losses in rows) for name in names}
+
+
+def gradient_norm(engine: Any, loader: Loader, step: int) -> float:
+    """Before clipping."""
+    norm = float(engine.get_global_grad_norm()) if engine.was_step_applied() else math.nan
+    if not math.isfinite(norm):
+        examples = loader.corpus.describe(loader.examples_of(step))
+        raise UserError(f"the gradient is not finite, and this step is not saved: {examples}")
+    return norm

@@ -1,0 +1,43 @@
+"""Preparing batches ahead of the loop, in worker processes."""
+
+import pickle
+import signal
+from collections.abc import Callable, Generator
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
+
+from common.errors import UserError
+
+
+class Jobs(Dataset):
+    def __init__(self, job: Callable[[int], Any]) -> None:
+        self.job = job
+
+    def __getitem__(self, number: int) -> bytes:
+        # As bytes: tensors would go through shared memory, an open file each, and containers allow little of either.
+        try:
+            return pickle.dumps(self.job(number))
+        except (UserError, OSError) as error:  # sent as a result, or DataLoader would bury its message in a traceback
+            return pickle.dumps(error)
+
+
+def ignore_signals(_: int) -> None:
+    """Ctrl-C and the launcher signal the workers too, but the trainer needs them until it has saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+def prefetch(job: Callable[[int], Any], numbers: range, workers: int) -> Generator[Any, None, None]:
+    """job(n) for each n, in order."""
+    if not workers:
+        yield from map(job, numbers)
+        return
+    results = DataLoader(
+        Jobs(job), batch_size=None, sampler=numbers, num_workers=workers, worker_init_fn=ignore_signals
+    )
+    for sent in results:
+        result = pickle.loads(sent)
+        if isinstance(result, Exception):
+            raise result
+        yield result
