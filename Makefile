@@ -15,7 +15,7 @@ demo: install
 	@echo "Where each latent step looked: $(OUT)/probe.png"
 
 test: install
-	$(BIN)/python -m pytest -q -rs $(if $(SLOW),,-m "not slow")
+	$(BIN)/python -m pytest -q -rs -n 2 --dist worksteal $(if $(SLOW),,-m "not slow")
 
 lint: install
 	$(BIN)/python -m pip install -q ruff mypy

@@ -1,5 +1,6 @@
 """What the tests share: tiny random backbones of both families, and a small file of awkward examples."""
 
+import gc
 import json
 import random
 import shutil
@@ -47,6 +48,8 @@ def private_cache(tmp_path_factory):
         patch.setenv("HF_HOME", HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         warm_up()
+        torch.set_num_threads(1)  # the models are tiny, and `make test` runs two tests at a time
+        gc.freeze()
         yield
 
 

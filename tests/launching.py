@@ -23,19 +23,6 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 ON_ONE_CPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-SLOW_TO_IMPORT = [
-    "deepspeed",
-    "peft",
-    "matplotlib.figure",
-    "matplotlib.backends.backend_agg",
-    "scipy.optimize",
-    *(
-        f"transformers.models.{model}.{part}_{model}"
-        for model in ("qwen2_5_vl", "qwen3_vl", "idefics3")
-        for part in ("modeling", "processing")
-    ),
-    __name__,
-]
 
 
 def call(module, *flags):
@@ -74,7 +61,7 @@ def start_process(*command, **options):
 
 def warm_up():
     """Start the process that `fork` forks from. It imports the libraries while the first tests run."""
-    multiprocessing.set_forkserver_preload(SLOW_TO_IMPORT)
+    multiprocessing.set_forkserver_preload(["tests.warm"])
     with pytest.MonkeyPatch.context() as patch:
         for name, value in (ON_ONE_CPU | {"PYTHONPATH": str(ROOT)}).items():
             patch.setenv(name, value)

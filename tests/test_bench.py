@@ -44,6 +44,7 @@ def test_bench_reports_every_ratio(capsys):
     assert report["results"]["sft"]["peak_mb"] >= 16 * 7.4  # 7.4M weights, their gradients and two moments
 
 
+@pytest.mark.slow
 def test_zero_3_gathers_no_more_than_for_plain_fine_tuning():
     out, _ = finish(fork("bench.py", "gather", "--config", ROOT / "ds_zero3.json", ranks=2, config=None))
     report = json.loads(next(line for line in out.splitlines() if line.startswith("{")))

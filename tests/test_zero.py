@@ -56,7 +56,9 @@ def train_plainly(flags, folder):
         ("smol", 2, "--token-budget 1 --cache-images", "ds_zero3.json"),
         ("smol", 2, "--token-budget 1 --cache-images --head similarity --visual-layer 1", "ds_zero3.json"),
         ("qwen", 2, "--token-budget 1", "ds_zero3_low_memory.json"),
-        ("qwen", 2, "--token-budget 1 --visual-layer 1", "ds_zero3_low_memory.json"),
+        pytest.param(
+            "qwen", 2, "--token-budget 1 --visual-layer 1", "ds_zero3_low_memory.json", marks=pytest.mark.slow
+        ),
         pytest.param("qwen", 4, "--token-budget 1", "ds_zero3.json", marks=pytest.mark.slow),
     ],
 )
@@ -79,7 +81,7 @@ def test_the_model_loads_in_shards_and_rotary_frequencies_stay_float32(qwen, exa
     finish(fork("tests/inspect_shards.py", *flags, ranks=2))
 
 
-@pytest.mark.parametrize("ranks", [0, 2])
+@pytest.mark.parametrize("ranks", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_bfloat16_keeps_updates_that_are_too_small_for_it(qwen, examples, tmp_path, ranks):
     flags = [*tiny_flags(qwen, examples), "--steps", 40, "--lr", 1e-5, "--warmup", 1, "--batch-size", 2]
     finish(fork("train.py", *flags, "--dtype", "bfloat16", "--out", tmp_path / "half", ranks=ranks))
@@ -113,7 +115,9 @@ def test_signals_save_and_resuming_is_bit_identical(qwen, examples, tmp_path, st
     assert metrics_of(folder) == metrics_of(tmp_path / "whole")
 
 
-@pytest.mark.parametrize(("before", "after", "settings"), [(2, 1, ""), (1, 2, "--lora 4")])
+@pytest.mark.parametrize(
+    ("before", "after", "settings"), [(2, 1, ""), pytest.param(1, 2, "--lora 4", marks=pytest.mark.slow)]
+)
 def test_resuming_on_another_number_of_ranks(qwen, examples, tmp_path, before, after, settings):
     flags, folder = [*tiny_flags(qwen, examples), "--steps", 12, *settings.split()], tmp_path / "zero"
     interrupt(fork("train.py", *flags, "--out", folder, ranks=before), folder)
