@@ -19,12 +19,14 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from common.errors import UserError, run_command
-from common.files import write_json
+from common.files import code_digest, write_json
 from common.records import json_lines
 from config import PRESETS, whole_number
 from experiments.ablation_report import INTERVENED, Results, draw_ablations, write_tables
 from toy import scenes
 
+STUDIED_CODE = [f"{name}.py" for name in ("config", "data", "losses", "model", "regformer", "runs", "train")]
+STUDIED_CODE += [f"{folder}/*.py" for folder in ("backbones", "common", "evaluation", "toy", "training", "variants")]
 RATES = [PRESETS["toy"]["lr"] * factor for factor in (1, 0.5, 2)]
 MODES = {
     "ReGuLaR": "",
@@ -91,6 +93,20 @@ class Study:
         return {"rate": rate, "losses": self.held_out_losses(name, rate, seed), "conditions": scores}
 
 
+def claim(folder: Path, steps: int) -> None:
+    """Runs and scores are taken up again only by the study and the code that made them."""
+    plan, code = folder / "plan.json", code_digest(*STUDIED_CODE)
+    if any(path.name != ".lock" for path in folder.iterdir()):
+        earlier = json.loads(plan.read_bytes()) if plan.exists() else {}
+        if "steps" not in earlier:
+            raise UserError(f"{folder} holds other files; give another --out")
+        if earlier["steps"] != steps:
+            raise UserError(f"{folder} holds runs of --steps {earlier['steps']}; give that, or another --out")
+        if earlier.get("code") != code:
+            raise UserError(f"{folder} holds runs of other code, which has been edited since; give another --out")
+    write_json(plan, {"steps": steps, "code": code})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("out/ablations"), help="the folder for runs and results")
@@ -109,10 +125,7 @@ def main() -> None:
             return dict(zip(cases, results, strict=True))
 
     with FileLock(args.out / ".lock"):
-        plan = args.out / "plan.json"
-        if plan.exists() and (steps := json.loads(plan.read_bytes())["steps"]) != args.steps:
-            raise UserError(f"{args.out} holds runs of --steps {steps}; give that, or another --out")
-        write_json(plan, {"steps": args.steps})
+        claim(args.out, args.steps)
         each("drawing scenes and pretraining", study.prepare, ((seed,) for seed in seeds))
         tried = each("tuning", study.held_out_losses, ((name, rate, 0) for name in MODES for rate in RATES))
         best = {name: min((tried[name, rate, 0][args.steps], rate) for rate in RATES)[1] for name in MODES}

@@ -16,7 +16,7 @@ from torch import Tensor
 from backbones.batch import Batch, make_batch
 from backbones.prompt import Prompter
 from common.images import open_image
-from config import whole_number
+from config import Once, whole_number
 from model import Generation, ReGuLaR
 
 MAX_NEW_TOKENS = 1024
@@ -74,7 +74,9 @@ def read_steps(model: ReGuLaR, relations: Sequence[str], z: Tensor, v: Tensor) -
 def add_flags(parser: argparse.ArgumentParser) -> None:
     """The flags that infer.py and eval.py share."""
     parser.add_argument(
-        "--checkpoint", help="a run's folder or a stock model (default: the latest run under out/ that is not a toy)"
+        "--checkpoint",
+        action=Once,
+        help="a run's folder or a stock model (default: the latest run under out/ that is not a toy)",
     )
     parser.add_argument(
         "--max-new-tokens",

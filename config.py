@@ -10,6 +10,7 @@ from common.errors import UserError
 
 TOY = "toy"  # as --model or --data: build it, instead of loading it
 LORA_LR = 2e-4
+MAX_LATENT_STEPS = 64  # four times the most that the paper tries
 
 
 def setting(default: Any, help: str, least: float = 0, choices: tuple[str, ...] | None = None) -> Any:
@@ -30,7 +31,7 @@ class Config:
     mode: str = setting(
         "regular", "the method, or a baseline: answers alone, or targets as text", choices=("regular", "sft", "text")
     )
-    latent_steps: int = setting(4, "T; always 0 in the baselines")
+    latent_steps: int = setting(4, f"T, at most {MAX_LATENT_STEPS}; always 0 in the baselines")
     assign: str = setting(
         "sample", "which target a latent step is taught; the paper samples", choices=("sample", "ordered", "matched")
     )
@@ -141,13 +142,24 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def whole_number(least: int) -> Callable[[str], int]:
+def whole_number(least: int, most: float = math.inf) -> Callable[[str], int]:
     def number(text: str) -> int:
         if int(text) < least:
             raise argparse.ArgumentTypeError(f"must be {least} or more")
+        if int(text) > most:
+            raise argparse.ArgumentTypeError(f"must be {most} or less")
         return int(text)
 
     return number
+
+
+class Once(argparse.Action):
+    """For a flag that would silently lose its first value if it were given twice."""
+
+    def __call__(self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: Any, *_: Any) -> None:  # type: ignore[override]
+        if getattr(args, self.dest) is not None:
+            parser.error(f"{flag(self.dest)} may be given only once")
+        setattr(args, self.dest, value)
 
 
 def flag(name: str) -> str:
@@ -179,6 +191,8 @@ def make_config(given: dict[str, Any], earlier: Config | None = None) -> Config:
     for name in HEAD_SETTINGS:
         if earlier and earlier.mode == config.mode == "regular" and getattr(config, name) != getattr(earlier, name):
             raise UserError(f"{config.model} can only go on with its own {flag(name)} {getattr(earlier, name)}")
+    if config.latent_steps > MAX_LATENT_STEPS:
+        raise UserError(f"--latent-steps is {config.latent_steps}; the limit is {MAX_LATENT_STEPS}")
     check(config)
     return config
 

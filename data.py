@@ -60,13 +60,16 @@ class Example:
 
 # Anchors and targets (§3.3)
 
+# A word is letters and digits, with their accents and vowel marks. In scripts without spaces, each character is one.
+UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # Thai, Lao, Japanese, Chinese, Korean
+WORD = rf"[{UNSPACED}]|(?:[^\W_{UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0980-\u0dff])+"
 NOT_THINGS = {"color", "image", "photo", "side"}  # scene graphs have such objects, but questions mean something else
 
 
-def find_anchors(objects: dict[str, Object], question: str, answer: str) -> set[str]:
+def find_anchors(objects: dict[str, Object], question: str, answer: str, word: str = WORD) -> set[str]:
     """The ids of the objects that the question or the answer mentions by name."""
     names = {thing.name for thing in objects.values()} - NOT_THINGS
-    mentioned = named(names, question) | named(names, answer)
+    mentioned = named(names, question, word) | named(names, answer, word)
     return {id for id, thing in objects.items() if thing.name in mentioned}
 
 
@@ -76,7 +79,12 @@ def touching(relations: Sequence[Triplet], anchors: Collection[str]) -> list[Tri
 
 
 def find_targets(
-    objects: dict[str, Object], relations: Sequence[Triplet], anchors: Collection[str], question: str, answer: str
+    objects: dict[str, Object],
+    relations: Sequence[Triplet],
+    anchors: Collection[str],
+    question: str,
+    answer: str,
+    word: str = WORD,
 ) -> list[Triplet]:
     """The anchors' relations and attributes that the text names; if it names none, the anchors' relations."""
 
@@ -85,13 +93,13 @@ def find_targets(
         return [(s, r, o) for s, r, o in edges if s in anchors and o in anchors] or edges
 
     edges, targets = touching(relations, anchors), []
-    for relation in sorted(named({r for _, r, _ in edges}, question, verbs=True)):
+    for relation in sorted(named({r for _, r, _ in edges}, question, word, verbs=True)):
         targets += closest([(s, r, o) for s, r, o in edges if r == relation])
 
     attributes = [(id, HAS_ATTRIBUTE, a) for id, thing in objects.items() for a in thing.attributes if id in anchors]
     attributes += [(s, r, a) for s, r, a in relations if r == HAS_ATTRIBUTE and s in anchors]
     values = {a for _, _, a in attributes}
-    mentioned = named(values, question) | named(values, answer)
+    mentioned = named(values, question, word) | named(values, answer, word)
     targets += [(s, r, a) for s, r, a in attributes if a in mentioned]
     return list(dict.fromkeys(targets or closest(edges)))
 
@@ -145,24 +153,24 @@ FILLERS = {"a", "an", "the", "to", "of"}
 IRREGULAR = {"men": "man", "women": "woman", "people": "person", "children": "child", "feet": "foot"}
 
 
-def named(phrases: Iterable[str], text: str, verbs: bool = False) -> set[str]:
+def named(phrases: Iterable[str], text: str, word: str = WORD, verbs: bool = False) -> set[str]:
     """The phrases that the text holds, in the singular or the plural; with `verbs`, with or without "-ing"."""
     reduce = verb_stems if verbs else stems
-    return phrases_in(reduce(text), {phrase: reduce(phrase) for phrase in phrases})
+    return phrases_in(reduce(text, word), {phrase: reduce(phrase, word) for phrase in phrases})
 
 
 @lru_cache(maxsize=65_536)
-def stems(text: str) -> str:
+def stems(text: str, word: str = WORD) -> str:
     """Words as they are compared, so that "Buses" matches "bus", and "left of" matches "to the left of"."""
-    text = " ".join(IRREGULAR.get(word, word) for word in re.findall(r"\w+", text.casefold()) if word not in FILLERS)
+    text = " ".join(IRREGULAR.get(w, w) for w in re.findall(word, text.casefold()) if w not in FILLERS)
     text = re.sub(r"(?<=\w\w[^s\W])s\b", "", text)  # cups -> cup, but glass and bus stay
     text = re.sub(r"ie\b", "y", text)  # ponie(s) -> pony
     return re.sub(r"(?<=\w[sxzh])e\b", "", text)  # boxe(s) -> box
 
 
 @lru_cache(maxsize=65_536)
-def verb_stems(text: str) -> str:
-    return re.sub(r"(?<=\w{3})(ing|e)\b", "", stems(text))  # riding, ride(s) -> rid
+def verb_stems(text: str, word: str) -> str:
+    return re.sub(r"(?<=\w{3})(ing|e)\b", "", stems(text, word))  # riding, ride(s) -> rid
 
 
 def phrases_in(text: str, phrases: dict[str, str]) -> set[str]:

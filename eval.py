@@ -14,14 +14,20 @@ from pathlib import Path
 
 import runs
 from ask import add_flags
+from backbones.folders import local_folder
 from common import ranks
+from common.corpus import Corpus
 from common.errors import UserError, run_command
-from config import whole_number
+from common.outputs import check_picture
+from common.photos import Seen
+from common.split import seen_examples
+from config import MAX_LATENT_STEPS, whole_number
 from evaluation import benchmarks, predictions, report
 from evaluation.answering import Answerer
 from evaluation.benchmarks import BENCHMARKS, PAPER
 from evaluation.interventions import INTERVENTIONS, Condition
 from evaluation.loop import answer_all, join_ranks
+from evaluation.pictures import PROBES
 from evaluation.prompts import make_prompts
 from evaluation.scores import Score, add_grounding, score
 from evaluation.sheet import make_sheet
@@ -31,11 +37,29 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_flags(parser)
     add, ways = parser.add_argument, "; ".join(f"{name}: {what}" for name, what in INTERVENTIONS.items())
-    add("--benchmark", nargs="+", choices=[*PAPER, "tsv", "all"], help="one or several (default: a file of examples)")
+    add(
+        "--benchmark",
+        action="extend",
+        nargs="+",
+        choices=[*PAPER, "tsv", "all"],
+        help="one or several (default: a file of examples)",
+    )
     add("--data", type=Path, help="the examples or TSV file; a benchmark's folder; for several, a folder of those")
     add("--limit", type=whole_number(1), help="only the first N questions; the result is marked as partial")
-    add("--latent-steps", type=whole_number(0), nargs="+", help="one T or several (default: as in training)")
-    add("--intervene", nargs="+", choices=[*INTERVENTIONS, "all"], help=f"what to feed as the steps. {ways}")
+    add(
+        "--latent-steps",
+        type=whole_number(0, MAX_LATENT_STEPS),
+        action="extend",
+        nargs="+",
+        help="one T or several (default: as in training)",
+    )
+    add(
+        "--intervene",
+        action="extend",
+        nargs="+",
+        choices=[*INTERVENTIONS, "all"],
+        help=f"what to feed as the steps. {ways}",
+    )
     add("--batch-size", type=whole_number(1), default=16, help="questions at a time, at most (default: 16)")
     add("--out", type=Path, default=runs.RUNS / "predictions", help="the folder for replies (default: %(default)s)")
     add("--sheet", type=Path, metavar="PNG", help="draw some right and some wrong answers, with their probes")
@@ -45,16 +69,16 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def places(args: argparse.Namespace) -> dict[str, Path | None]:
-    """Where each benchmark is read from; None means the hub."""
+def places(args: argparse.Namespace) -> dict[str, Path]:
+    """Where each benchmark is read from."""
     names = [*PAPER] if "all" in (args.benchmark or ()) else list(dict.fromkeys(args.benchmark or ["examples"]))
     if len(names) > 1:
         if "tsv" in names or args.predictions or args.compare or args.sheet:
             raise UserError("tsv, --predictions, --compare and --sheet go with one benchmark at a time")
-        return {name: args.data / name if args.data else None for name in names}
+        return {name: args.data / name if args.data else benchmarks.download(name) for name in names}
     if args.data or names[0] in PAPER:
-        return {names[0]: args.data}
-    held_out = Path(args.checkpoint or "") / "held_out.jsonl"
+        return {names[0]: args.data or benchmarks.download(names[0])}
+    held_out = (local_folder(args.checkpoint) if args.checkpoint else Path()) / "held_out.jsonl"
     if names == ["tsv"] or not (args.checkpoint and held_out.is_file() and held_out.stat().st_size):
         raise UserError("there are no held-out examples to score; give --data")
     return {"examples": held_out}
@@ -74,26 +98,42 @@ def conditions_of(args: argparse.Namespace, saved: runs.SavedModel) -> list[Cond
 def score_model(args: argparse.Namespace) -> report.Results:
     args.checkpoint = args.checkpoint or runs.latest()
     saved = runs.SavedModel(args.checkpoint)
-    read = {name: benchmarks.read(name, place, images=True) for name, place in places(args).items()}
     if args.sheet:
-        shown = {path.resolve() for questions in read.values() for q in questions for path in q.images}
-        if args.sheet.suffix.lower() != ".png" or args.sheet.resolve() in shown:
-            raise UserError(f"--sheet {args.sheet}: must be a .png file, and not one of the images")
+        check_picture(args.sheet, PROBES)
+    where = places(args)
+    read = {name: benchmarks.read(name, place, images=True) for name, place in where.items()}
     answerer = Answerer(saved, args.batch_size, args.max_new_tokens)
     conditions = conditions_of(args, saved)
     longest = max(condition.latent_steps for condition in conditions)
     asked = {name: make_prompts(read[name][: args.limit], answerer.prompter, longest) for name in read}
 
     results: dict[Condition | None, dict[str, Score]] = defaultdict(dict)
-    for name, prompts in asked.items():
-        for condition, (path, records) in answer_all(answerer, prompts, conditions, args.out, name).items():
-            result = results[condition][name] = score(BENCHMARKS[name], read[name], records)
-            result.notes["predictions"] = str(path)
-            if grounded := [prompt for prompt in prompts if answerer.scores_grounding(prompt, condition)]:
-                add_grounding(result, [p.question for p in grounded], [p.truth() for p in grounded])
-        if args.sheet and ranks.is_first():
-            make_sheet(answerer, prompts, conditions[0], results[conditions[0]][name].records, args.sheet)
+    for (name, condition), (path, records) in answer_all(answerer, asked, conditions, args.out).items():
+        result = results[condition][name] = score(BENCHMARKS[name], read[name], records)
+        result.notes |= {"predictions": str(path)} | revision_of(args, name, where[name])
+        if grounded := [prompt for prompt in asked[name] if answerer.scores_grounding(prompt, condition)]:
+            add_grounding(result, [p.question for p in grounded], [p.truth() for p in grounded])
+        if args.sheet and condition == conditions[0]:
+            make_sheet(answerer, asked[name], condition, records, args.sheet)
+    if results and "examples" in where and saved.run:
+        leaked = trained_on(saved.run, where["examples"], args.limit)
+        for scores in results.values():
+            scores["examples"].notes["trained_on"] = leaked
     return results
+
+
+def revision_of(args: argparse.Namespace, name: str, place: Path) -> dict[str, str]:
+    """Labels on the hub get corrected, so a score from there says which it used."""
+    return {"revision": f"{BENCHMARKS[name].hub}@{place.name}"} if name in PAPER and not args.data else {}
+
+
+def trained_on(run: runs.Run, path: Path, limit: int | None) -> list[str]:
+    """The ids of the examples whose photos the run has seen in training."""
+    if not run.photos_file.exists():
+        return []
+    corpus = Corpus(path, benchmarks.format_of(path))
+    places = seen_examples(corpus, Seen.read(run.photos_file))
+    return [corpus[place].id for place in range(len(corpus))[:limit] if place in places]
 
 
 def score_saved(args: argparse.Namespace, paths: list[Path]) -> list[tuple[str, Score]]:
@@ -105,7 +145,7 @@ def score_saved(args: argparse.Namespace, paths: list[Path]) -> list[tuple[str, 
         if not records:
             raise UserError(f"{path}: holds no reply to the first {args.limit} questions")
         scores.append((name, score(BENCHMARKS[name], questions, records)))
-        scores[-1][1].notes |= ids
+        scores[-1][1].notes |= ids | revision_of(args, name, place)
     return scores
 
 

@@ -14,16 +14,19 @@ from ask import add_flags, ask, read_steps
 from common.errors import UserError, run_command
 from common.examples import text_of
 from common.images import MAX_IMAGES, open_image
-from config import whole_number
-from evaluation.pictures import Probe, draw_sheet
+from common.outputs import check_picture
+from config import MAX_LATENT_STEPS, Once, whole_number
+from evaluation.pictures import PROBES, Probe, draw_sheet
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--image", type=Path, action="append", default=[], help="an image; may be given several times")
-    parser.add_argument("--question", required=True, help="the question, with any instruction on the answer's form")
+    parser.add_argument(
+        "--question", action=Once, required=True, help="the question, with any instruction on the answer's form"
+    )
     parser.add_argument("--probe", type=Path, metavar="PNG", help="draw where each latent step looked (Figure 5)")
-    parser.add_argument("--latent-steps", type=whole_number(0), help="T (default: as in training)")
+    parser.add_argument("--latent-steps", type=whole_number(0, MAX_LATENT_STEPS), help="T (default: as in training)")
     add_flags(parser)
     args = parser.parse_args()
 
@@ -31,13 +34,17 @@ def main() -> None:
     if len(args.image) > MAX_IMAGES:
         raise UserError(f"{len(args.image)} images; the limit is {MAX_IMAGES}")
     images = [open_image(path) for path in args.image]
-    if args.probe and (args.probe.suffix.lower() != ".png" or args.probe.resolve() in map(Path.resolve, args.image)):
-        raise UserError(f"--probe {args.probe}: must be a .png file, and not one of the images")
+    if args.probe:
+        if args.probe.resolve() in map(Path.resolve, args.image):
+            raise UserError(f"--probe {args.probe}: must be a new picture, and not one of the images")
+        check_picture(args.probe, PROBES)
 
     name = args.checkpoint or runs.latest()
     model, prompter, run = runs.load(name, args.latent_steps, probe=bool(args.probe))
     if args.probe and not (model.regformer and model.T and images):
-        raise UserError(f"--probe needs an image, latent steps and {name}/regformer.safetensors")
+        raise UserError(
+            f"--probe needs an image, latent steps, and a trained ReGFormer in {name}/regformer.safetensors"
+        )
     reply = ask(model, prompter, question, images, args.max_new_tokens)
     if reply.cut_short:
         print(f"the reply was cut at --max-new-tokens {args.max_new_tokens}", file=sys.stderr)

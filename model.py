@@ -14,7 +14,6 @@ N answer tokens in the whole batch, V words.
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText, PreTrainedModel
 
@@ -22,24 +21,26 @@ from backbones.backbone import Backbone
 from backbones.batch import Batch
 from backbones.decoder import Decoder, Past
 from backbones.families import load_config
-from common.errors import UserError
+from common.errors import UserError, blaming
 from regformer import Facts, ReGFormer
 
 
 def load_qwen(name: str, dtype: torch.dtype) -> PreTrainedModel:
     """The pretrained model, by its folder or its name on the hub. The paper's is Qwen/Qwen2.5-VL-7B-Instruct."""
-    try:
+    with blaming(f"{name}: its weights are damaged or absent"):
         qwen, report = AutoModelForImageTextToText.from_pretrained(
             name,
             config=load_config(name),
             dtype=dtype,
             attn_implementation="sdpa",  # it takes Decoder's boolean masks; eager attention would add them to scores
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # to name them below
         )
-    except SafetensorError as error:
-        raise UserError(f"{name}: its weights are damaged ({error})") from None
     if report["missing_keys"]:  # transformers would go on with random ones
         raise UserError(f"{name}: weights are missing, such as {min(report['missing_keys'])}")
+    if report["mismatched_keys"]:
+        key, stored, wanted = min(report["mismatched_keys"])
+        raise UserError(f"{name}: weights have the wrong shape, such as {key}: {list(stored)} for {list(wanted)}")
     return qwen
 
 

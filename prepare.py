@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import UserError, run_command
-from common.records import lines
+from common.outputs import check_text, save_picture
 from config import Config, whole_number
 from sources import mix
 from sources.convert import SOURCES, convert, from_templates
@@ -22,12 +22,11 @@ from sources.templates import PER_SCENE
 from toy import scenes
 
 
-def check_out(out: Path, mark: str) -> None:
-    """A command replaces only its own earlier output, which it knows by a mark in every line."""
+def check_out(out: Path, command: str) -> None:
+    """Before the work, so that hours of it do not end in a refusal."""
     if out.suffix != ".jsonl":
         raise UserError(f"--out {out}: must be a .jsonl file")
-    if out.exists() and mark not in next(lines(out), mark):
-        raise UserError(f"{out}: this command did not write it, and will not replace it; give another --out")
+    check_text(out.resolve(), command)
     out.parent.mkdir(parents=True, exist_ok=True)
 
 
@@ -37,15 +36,23 @@ def convert_source(args: argparse.Namespace) -> None:
         raise UserError("--writer and --writer-model go together")
     if args.questions and (args.generate or args.writer):
         raise UserError("--questions is for the source's own questions, not with --generate or --writer")
-    check_out(args.out, f'"source": "{args.source}"')
+    by_template = not args.writer and (args.generate or not hasattr(source, "questions"))
+    if args.per_scene and not by_template:
+        raise UserError("--per-scene is for questions from templates: give --generate, and no --writer")
+    if args.generate and args.writer:
+        raise UserError("give --generate or --writer, not both")
+    if args.writer and not args.limit:
+        raise UserError("--writer needs --limit: the most scenes that may be sent, and paid for")
+    check_out(args.out, args.source)
     asked: Any
     if args.writer:
         from sources.writer import Writer  # the only code that sends anything anywhere
 
         saved = args.out.with_suffix(".replies")
-        asked = Writer(args.writer, args.writer_model, saved, args.writer_jobs).write_questions(source.scenes(job), job)
-    elif args.generate or not hasattr(source, "questions"):
-        asked = from_templates(source.scenes(job), job, args.seed, args.per_scene)
+        writer = Writer(args.writer, args.writer_model, saved, args.writer_jobs)
+        asked = writer.write_questions(source.scenes(job), job, args.limit)
+    elif by_template:
+        asked = from_templates(source.scenes(job), job, args.seed, args.per_scene or PER_SCENE)
     else:
         asked = source.questions(job)
     with closing(asked):
@@ -61,7 +68,7 @@ def mix_sources(args: argparse.Namespace) -> None:
     for out in (args.out, mix.held_out_file(args.out)):
         if out.resolve() in map(Path.resolve, files):
             raise UserError(f"{out}: is one of the files to mix; give another --out")
-        check_out(out, '"mix:')
+        check_out(out, "mix")
     mixer = mix.Mixer(files, args.exclude, args.keep_evaluation_images)
     print(*mix.mix(mixer, args.out, args.size, args.multiple_choice, args.held_out, args.seed), sep="\n")
 
@@ -69,17 +76,13 @@ def mix_sources(args: argparse.Namespace) -> None:
 def show_examples(args: argparse.Namespace) -> None:
     from sources.show import show
 
-    out = args.out or args.file.with_suffix(".sheet.png")
-    if out.suffix.lower() != ".png":
-        raise UserError(f"--out {out}: must be a .png file")
-    print(show(args.file, out, args.seed))
+    print(show(args.file, args.out or args.file.with_suffix(".sheet.png"), args.seed))
 
 
 def draw_scene(args: argparse.Namespace) -> None:
     rng = random.Random(f"new scene {args.seed}")
     scene = scenes.make_scene(rng)
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    scenes.draw_scene(scene).save(args.out, "PNG")
+    save_picture(scenes.draw_scene(scene), args.out, "scene")
     asked = rng.choice(scenes.questions(scene)["two-hop"])
     print(asked["question"])
     print(f"{args.out}: {asked['question']} The right answer is {asked['answer']}.", file=sys.stderr)
@@ -96,17 +99,17 @@ def make_parser() -> argparse.ArgumentParser:
         return added.add_argument
 
     for name, source in SOURCES.items():
-        unset = dict.fromkeys(("questions", "generate", "writer", "writer_model"))
+        unset = dict.fromkeys(("questions", "generate", "per_scene", "writer", "writer_model"))
         add = command(name, str(source.__doc__).split(" (")[0], run=convert_source, source=name, **unset)
         add("--root", type=Path, required=True, help="the folder that the data set was unpacked into")
         add("--out", type=Path, default=f"data/{name}.jsonl", help="the file to write")
         add("--targets", choices=("asked", "all"), default="asked", help="all: every relation that touches an anchor")
-        add("--limit", type=whole_number(1), help="stop after this many examples")
+        add("--limit", type=whole_number(1), help="stop after this many examples; with --writer, scenes sent")
         if hasattr(source, "questions") and hasattr(source, "scenes"):
             add("--questions", type=Path, help="another of the source's question files")
             add("--generate", action="store_true", help="write new questions from the scene graphs, by template")
         if hasattr(source, "scenes"):
-            add("--per-scene", type=whole_number(1), default=PER_SCENE, help="template questions a scene, at most")
+            add("--per-scene", type=whole_number(1), help=f"template questions a scene, at most; else {PER_SCENE}")
             add("--writer", metavar="URL", help="send images and graphs to this OpenAI-compatible server for questions")
             add("--writer-model", metavar="NAME", help="the model there; its key is read from WRITER_API_KEY")
             add("--writer-jobs", type=whole_number(1), default=8, help="requests at a time")

@@ -7,31 +7,33 @@
 
 import json
 import sys
-from dataclasses import asdict, dataclass, replace
+import time
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from transformers import PreTrainedModel
-from transformers.utils import cached_file
 
-from backbones.backbone import Backbone
+from backbones.backbone import Backbone, saved_settings
+from backbones.folders import digest_of, find, local_folder
 from backbones.prompt import Prompter
-from common.errors import UserError
-from common.files import digest, write_json
-from config import TOY, Config
+from common.errors import UserError, blaming
+from common.examples import FORMAT
+from common.files import write_json
+from config import INHERITED, TOY, Config, flag
 from model import ReGuLaR, load_qwen
 from regformer import ReGFormer
 from variants.similarity import SimilarityReGFormer
 
-FORMAT = 1
 RUNS = Path("out")
+OF_A_RUN = ("relations.json", "regformer.safetensors", "adapter_config.json")  # no stock model has these
 
 
 @dataclass(frozen=True)
 class Run:
-    """What run.json and relations.json record."""
+    """What run.json and relations.json record. Format 1 has none of the fields after `finished`."""
 
     folder: Path
     config: Config
@@ -39,57 +41,125 @@ class Run:
     data: dict[str, str]  # digests of the examples and of their images
     relations: list[str]  # in the order of ReGFormer's labels
     finished: bool = False
+    format: int = FORMAT
+    identities: dict[str, dict[str, str]] = field(default_factory=dict)  # the contents of "base" and of "model"
+    held_out: list[int] | None = None  # the examples' places in their file
 
     @classmethod
     def read(cls, folder: str | Path) -> "Run | None":
         """The run in a folder, or None if this is no run's folder."""
         path = Path(folder) / "run.json"
-        if not path.is_file():
+        record = read_record(path)
+        if record is None:
             return None
-        try:
-            record = json.loads(path.read_bytes())
-            if record["format"] != FORMAT:
-                raise UserError(f"{path}: format {record['format']}, but this release reads format {FORMAT}; update it")
-            path = path.with_name("relations.json")
-            relations = json.loads(path.read_bytes())
-            config = Config(**record["settings"])
-            return cls(path.parent, config, record["base"], record["data"], relations, record["finished"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{path}: damaged ({error!r})") from None
-
-    @classmethod
-    def read_finished(cls, folder: str | Path) -> "Run | None":
-        run = cls.read(folder)
-        if run and not run.finished:
-            raise UserError(f"{folder}: this run has not finished; go on with `train.py --resume --out {folder}`")
-        return run
+        if record["format"] > FORMAT:
+            raise UserError(f"{path}: format {record['format']}, but this release reads up to {FORMAT}; update it")
+        with blaming(f"{path}: damaged"):
+            config = config_of(record["settings"], path)
+            known = {key: record[key] for key in ("base", "data", "finished", "format")}
+            known |= {key: record[key] for key in ("identities", "held_out") if key in record}
+        return cls(path.parent, config, relations=read_relations(path.parent), **known)
 
     def write(self) -> None:
         write_json(self.folder / "relations.json", self.relations)
-        record = {"finished": self.finished, "base": self.base, "data": self.data, "settings": asdict(self.config)}
-        write_json(self.folder / "run.json", {"format": FORMAT} | record)
+        record = {"format": self.format, "finished": self.finished, "base": self.base, "data": self.data}
+        record |= {"name": self.folder.resolve().name, "time": time.time(), "settings": asdict(self.config)}
+        write_json(self.folder / "run.json", record | {"identities": self.identities, "held_out": self.held_out})
 
-    @property
-    def base_model(self) -> str:
-        return str((self.folder / self.base).resolve()) if (self.folder / self.base).is_dir() else self.base
+    def carried(self) -> dict[str, Any]:
+        """What is saved with the weights, so that they load as they were trained even without run.json."""
+        settings = {name: getattr(self.config, name) for name in ("preset", *INHERITED, "lambda_rel", "lambda_attn")}
+        return {"settings": settings} | ({"base": self.base, "identities": self.identities} if self.config.lora else {})
+
+    def find(self, role: str) -> Path:
+        """The folder of the run's "base" or its "model". If that has moved, it is looked for nearby by its contents."""
+        name = self.base if role == "base" else self.config.model
+        name = str(self.folder / name) if (self.folder / name).is_dir() else name
+        if role not in self.identities:
+            return local_folder(name)
+        around = (Path(name).parent, self.folder.resolve().parent, Path.cwd())
+        nearby = (path for parent in around for path in sorted(parent.glob("*/")))
+        if found := find(name, self.identities[role], nearby):
+            return found.absolute()
+        what = "has changed since training" if Path(name).is_dir() else "is gone"
+        where = f'as "base" in {self.folder / "run.json"}' if self.finished else "with --model"
+        raise UserError(f"{self.folder}: its {role}, {name}, {what}; give the original's new place {where}")
 
     @property
     def regformer_file(self) -> Path:
         return self.folder / "regformer.safetensors"
 
+    @property
+    def photos_file(self) -> Path:
+        return self.folder / "trained_photos.npz"
 
-def recent_runs() -> list[Run]:
-    """The runs under out/, the one that was last written to first."""
-    paths = sorted(RUNS.glob("*/run.json"), key=lambda path: -path.stat().st_mtime_ns)
-    return [run for path in paths if (run := Run.read(path.parent))]
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """What a run.json holds, unless it is absent or another tool's."""
+    if not path.is_file():
+        return None
+    with blaming(f"{path}: damaged"):
+        record = json.loads(path.read_bytes())
+    return record if isinstance(record, dict) and type(record.get("format")) is int else None
+
+
+def config_of(settings: dict[str, Any], where: Path) -> Config:
+    if unknown := sorted(settings.keys() - vars(Config()).keys()):
+        raise UserError(f'{where}: has the setting "{unknown[0]}", which this code lacks; use the code that trained it')
+    return Config(**settings)
+
+
+def read_relations(folder: Path) -> list[str]:
+    path = folder / "relations.json"
+    with blaming(f"{path}: damaged"):
+        return list(map(str, json.loads(path.read_bytes()))) if path.exists() else []
+
+
+def finished_run(folder: Path) -> Run | None:
+    """The run whose model is in a folder; None for a stock model."""
+    run, carried = Run.read(folder), saved_settings(folder)
+    if run and not run.finished:
+        raise UserError(f"{folder}: this run has not finished; go on with `train.py --resume --out {folder}`")
+    if carried is None:
+        if not run and (found := [name for name in OF_A_RUN if (folder / name).exists()]):
+            raise UserError(f"{folder}: has {found[0]} but no run.json to say how it was trained; copy that in too")
+        return run
+    config = config_of(carried["settings"], folder)
+    if not run:
+        base, identities = carried.get("base", ""), carried.get("identities", {})
+        return Run(folder, config, base, {}, read_relations(folder), finished=True, identities=identities)
+    if differing := [name for name in INHERITED if getattr(config, name) != getattr(run.config, name)]:
+        raise UserError(
+            f"{folder}: its run.json and its weights disagree on {flag(differing[0])}; one is another run's"
+        )
+    return run
+
+
+def latest_run(finished: bool) -> Path | None:
+    """Under out/, by the time that each run recorded. Finished toys are passed over, and so is a copy of a run."""
+    found = []
+    for path in sorted(RUNS.glob("*/run.json")):
+        try:
+            record = read_record(path) or {}
+        except UserError as error:
+            print(f"passing over {error}", file=sys.stderr)
+            continue
+        settings = record.get("settings")
+        if isinstance(settings, dict) and record.get("finished") is finished:
+            is_toy = TOY in (settings.get("preset"), settings.get("model"))
+            if not (finished and is_toy):
+                found.append((record.get("time", 0), record.get("name") == path.parent.name, path.parent))
+    if len(found) > 1 and not any(when for when, *_ in found):
+        names = ", ".join(str(folder) for *_, folder in found)
+        raise UserError(f"{names}: these runs did not record which is the latest; name one")
+    return max(found)[-1] if found else None
 
 
 def latest() -> str:
     """The folder of the most recent finished run that is not a toy."""
-    for run in recent_runs():
-        if run.finished and not (run.config.preset == "toy" or run.config.model == TOY):
-            print(f"using {run.folder}", file=sys.stderr)
-            return str(run.folder)
+    if folder := latest_run(finished=True):
+        print(f"using {folder}", file=sys.stderr)
+        return str(folder)
     raise UserError(
         f"no finished run under {RUNS}/, toys apart. Train one with `python train.py --preset small --data FILE`, "
         "or name a run or a stock model with --checkpoint"
@@ -104,8 +174,8 @@ def default_dtype() -> str:
     return "bfloat16" if torch.cuda.is_available() else "float32"
 
 
-def make_prompter(backbone: str, config: Config) -> Prompter:
-    return Prompter(backbone, config.mode, config.min_visual_tokens, config.max_visual_tokens)
+def make_prompter(folder: Path, base: Path, config: Config) -> Prompter:
+    return Prompter(str(folder), config.mode, config.min_visual_tokens, config.max_visual_tokens, str(base))
 
 
 def assemble(qwen: PreTrainedModel, config: Config, relations: int, trained: Run | None) -> ReGuLaR:
@@ -124,54 +194,59 @@ def assemble(qwen: PreTrainedModel, config: Config, relations: int, trained: Run
         head = SimilarityReGFormer if config.head == "similarity" else ReGFormer
         regformer = head(backbone.width, relations, config.regformer_width)
         if trained and trained.regformer_file.exists():
-            load_regformer(regformer, trained.regformer_file)
+            load_regformer(regformer, trained)
         regformer.to(qwen.dtype)
     return ReGuLaR(backbone, config.latent_steps, regformer)
 
 
-def load_regformer(regformer: ReGFormer, path: Path) -> None:
-    """Relations that the file does not know, which come last, keep their new weights."""
-    try:
-        weights = load_file(path)
-    except SafetensorError as error:
-        raise UserError(f"{path}: damaged ({error})") from None
-    for name, new in regformer.state_dict().items():
-        weights[name] = torch.cat([weights[name].float(), new[len(weights[name]) :]])
-    regformer.load_state_dict(weights)
+def load_regformer(regformer: ReGFormer, run: Run) -> None:
+    """Relations that the run does not know, which come last, keep their new weights."""
+    with blaming(f"{run.regformer_file}: damaged, or another run's"):
+        weights = load_file(run.regformer_file)
+        if len(weights["f_rel.3.bias"]) != len(run.relations):
+            raise UserError(f"{run.folder}: relations.json is missing, or does not list the labels of its ReGFormer")
+        for name in ("f_rel.3.weight", "f_rel.3.bias"):
+            weights[name] = torch.cat([weights[name].float(), regformer.get_parameter(name)[len(run.relations) :]])
+        regformer.load_state_dict(weights)
 
 
 class SavedModel:
-    """What --checkpoint names: a finished run, or a stock model. No weights are read before `load`."""
+    """What --checkpoint names: a finished run or a stock model, by its folder or its name on the hub."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
-        self.run = Run.read_finished(name)
+        self.name, self.folder = name, local_folder(name)
+        self.run = finished_run(self.folder)
         self.config = self.run.config if self.run else Config(mode="sft", latent_steps=0)
-        self.backbone = self.run.base_model if self.run and self.config.lora else name
-        self.relations = self.run.relations if self.run and self.run.regformer_file.exists() else []
+        self.backbone = self.run.find("base") if self.run and self.config.lora else self.folder
+        head_was_trained = self.config.lambda_rel or self.config.lambda_attn
+        self.relations = (
+            self.run.relations if self.run and head_was_trained and self.run.regformer_file.exists() else []
+        )
 
     def prompter(self) -> Prompter:
-        return make_prompter(self.backbone, self.config)
+        has_processor = (self.folder / "tokenizer.json").exists()
+        return make_prompter(self.folder if has_processor else self.backbone, self.backbone, self.config)
 
     def load(self, latent_steps: int | None = None, probe: bool = False) -> ReGuLaR:
         if latent_steps and self.config.mode != "regular":
             raise UserError(f"{self.name} was not trained with latent steps; leave out --latent-steps")
         config = self.config if latent_steps is None else replace(self.config, latent_steps=latent_steps)
-        qwen = load_qwen(self.backbone, getattr(torch, default_dtype()))
+        qwen = load_qwen(str(self.backbone), getattr(torch, default_dtype()))
         model = assemble(qwen, config, len(self.relations) if probe else 0, self.run)
         return model.requires_grad_(False).to(default_device()).eval()
 
     def fingerprint(self) -> str:
-        """Changes with any of its files that its replies depend on: weights, tokenizer, template and settings."""
-        on_hub = not Path(self.backbone).is_dir()
-        commit = Path(cached_file(self.backbone, "config.json")).parent.name if on_hub else ""
+        """Changes with any of its files that its replies and scores depend on."""
         # Not every JSON file: one that the user adds, such as saved scores, must not restart a killed evaluation.
-        parts = ["*.safetensors", "pytorch_model*.bin", "*config.json", "tokenizer*", "chat_template*", "run.json"]
-        paths = {path for place in (self.backbone, self.name) for part in parts for path in Path(place).glob(part)}
-        return commit + "".join(sorted(map(digest, paths)))
+        parts = ["*.safetensors", "pytorch_model*.bin", "*config.json", "tokenizer*", "chat_template*"]
+        parts += ["run.json", "relations.json"]
+        return digest_of(
+            {path for place in (self.backbone, self.folder) for part in parts for path in place.glob(part)}
+        )
 
 
 def load(name: str, latent_steps: int | None = None, probe: bool = False) -> tuple[ReGuLaR, Prompter, Run | None]:
     """A finished run, or a stock model, ready to answer. With `probe`, its ReGFormer too if it has one."""
     saved = SavedModel(name)
-    return saved.load(latent_steps, probe), saved.prompter(), saved.run
+    prompter = saved.prompter()  # first, since it is the quicker to fail
+    return saved.load(latent_steps, probe), prompter, saved.run

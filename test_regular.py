@@ -181,6 +181,13 @@ def test_without_latent_steps_generation_is_the_stock_models(base, examples):
         assert ours[i] == [token for token in stock.tolist() if token not in model.backbone.stop_tokens]
 
 
+def test_generation_ends_at_any_of_the_models_stop_tokens(qwen, examples):
+    model, batch = make_model(qwen, T=4), question_batch(make_loader(qwen, examples), [0])
+    (said,) = model.generate(batch, 6).tokens
+    model.backbone.stop_tokens.add(said[-1])  # as Qwen's <|endoftext|> is, beside its end of turn
+    assert model.generate(batch, 6).tokens == [said[: said.index(said[-1])]]
+
+
 def boxes_to_beta(thing, sizes, grids):
     """Uniform over the patches that the box overlaps, found by trying each."""
     x1, y1, x2, y2 = thing.box

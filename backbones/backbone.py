@@ -1,17 +1,23 @@
 """A Hugging Face model taken apart into the pieces that model.py calls, with its LoRA adapter, and saving it."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText
 from transformers.core_model_loading import revert_weight_conversion
 
 from backbones.decoder import Decoder
 from backbones.families import is_qwen
+from backbones.folders import save_weights
 from backbones.tower import Tower
+from common.errors import blaming
+
+ADAPTER = "adapter_model.safetensors"
 
 
 class Backbone:
@@ -41,7 +47,9 @@ class Backbone:
     def load_lora(self, folder: Path) -> None:
         from peft import PeftModel
 
-        self.adapter = PeftModel.from_pretrained(self.stock, folder, is_trainable=True, autocast_adapter_dtype=False)
+        with blaming(f"{folder}: its adapter is damaged, or does not fit its base"):
+            options = {"is_trainable": True, "autocast_adapter_dtype": False, "strict_adapter_check": "error"}
+            self.adapter = PeftModel.from_pretrained(self.stock, folder, **options)
 
     def trained_parameters(self) -> dict[str, nn.Parameter]:
         """What `save` needs, by name: the adapter's parameters, or else all."""
@@ -49,15 +57,29 @@ class Backbone:
             return {name: p for name, p in self.adapter.named_parameters() if p.requires_grad}
         return dict(self.stock.named_parameters())
 
-    def save(self, folder: Path, weights: dict[str, Tensor]) -> None:
+    def save(self, folder: Path, weights: dict[str, Tensor], settings: dict[str, Any] | None = None) -> None:
+        """The settings that the weights need go with them: into config.json, or into the adapter's file."""
         if self.adapter:
             self.adapter.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
+            save_weights(load_file(folder / ADAPTER), folder / ADAPTER, regular=json.dumps(settings))
             return
         # save_pretrained would import DeepSpeed, so its work is done here. The weights get the key names of the
         # original files, which a model loaded in shards has forgotten and a new, empty one knows.
         with torch.device("meta"):
             empty = AutoModelForImageTextToText.from_config(self.stock.config)
         empty.config.architectures = [type(empty).__name__]
+        if settings:
+            empty.config.regular = settings
         empty.config.save_pretrained(folder)
         self.stock.generation_config.save_pretrained(folder)
-        save_file(revert_weight_conversion(empty, weights), folder / "model.safetensors", {"format": "pt"})
+        save_weights(revert_weight_conversion(empty, weights), folder / "model.safetensors")
+
+
+def saved_settings(folder: Path) -> dict[str, Any] | None:
+    """What `Backbone.save` was given, if it wrote this folder."""
+    with blaming(f"{folder}: its config.json or its adapter is damaged"):
+        if (folder / ADAPTER).exists():
+            with safe_open(folder / ADAPTER, "pt") as file:
+                return json.loads((file.metadata() or {}).get("regular", "null"))
+        config = folder / "config.json"
+        return json.loads(config.read_bytes()).get("regular") if config.exists() else None

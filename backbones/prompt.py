@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 from tokenizers import Tokenizer
-from transformers import AutoProcessor
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-from backbones.families import is_qwen, load_config
+from backbones.families import is_qwen, load_config, load_processor
 from backbones.tower import Pixels
-from common.errors import UserError
+from common.errors import UserError, blaming
 
 MAX_TOKENS = 32_768  # an example's, with its images; four times the paper's largest image
 SLOT = "\x00"  # marks where the user's text goes in the chat template
@@ -33,12 +32,13 @@ class Tokens(NamedTuple):
 
 
 class Prompter:
-    def __init__(self, name: str, mode: str, min_visual_tokens: int, max_visual_tokens: int) -> None:
-        config = load_config(name)
+    def __init__(self, name: str, mode: str, min_visual_tokens: int, max_visual_tokens: int, base: str = "") -> None:
+        """From the processor in the folder `name`. An adapter's folder has no config.json, so its base gives that."""
+        config = load_config(base or name)
         self.mode, self.qwen = mode, is_qwen(config)
         self.max_tokens = min(MAX_TOKENS, config.text_config.max_position_embeddings)
         self.image_token: int = config.image_token_id
-        self.processor = AutoProcessor.from_pretrained(name)
+        self.processor = load_processor(name, config)
         images = self.processor.image_processor
         if self.qwen:
             self.token_side: int = images.patch_size * images.merge_size  # pixels: 28, or 32 in Qwen3-VL
@@ -55,10 +55,14 @@ class Prompter:
         self.templates: dict[int, list[str]] = {}
 
         self.opening, self.closing = (self.words(marker) for marker in MARKERS[mode])
-        answered = self.render(0, [{"role": "assistant", "content": [{"type": "text", "text": SLOT}]}])
-        self.answer_form, end_of_turn, *_ = self.split(answered.removeprefix(self.render(0, [])))
+        with blaming(f"{name}: its chat template cannot be used for a question about an image"):
+            answered = self.render(0, [{"role": "assistant", "content": [{"type": "text", "text": SLOT}]}])
+            self.answer_form, end_of_turn, *_ = self.split(answered.removeprefix(self.render(0, [])))
+            asked = self.split(self.render(1, []))
         if self.answer_form.strip() != SLOT:
             raise UserError(f"{name}: its chat template puts more than the answer in a reply; use an Instruct model")
+        if [self.control.get(piece) for piece in asked].count(self.image_token) != 1:
+            raise UserError(f"{name}: its chat template has no place for an image; copy the original model's over it")
         self.end_of_turn = self.control[end_of_turn]
 
     def words(self, text: str) -> list[int]:

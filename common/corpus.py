@@ -1,4 +1,4 @@
-"""A JSON Lines file of examples: checked once, split by image, and then read a line at a time.
+"""A JSON Lines file of examples: checked once, and then read a line at a time.
 
 The check decodes every image, which is slow for a large file, so its result is kept in the user's cache folder until
 the file or one of its images changes. Only that index is held in memory.
@@ -8,7 +8,6 @@ import codecs
 import hashlib
 import json
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -16,17 +15,17 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from filelock import FileLock
 
 from common.errors import UserError
-from common.examples import parse_example
-from common.files import cache_folder, digest, replacing, stamp
-from common.images import ImageFile, inspect_image
-from common.links import Links
+from common.examples import FORMAT, parse_example
+from common.files import cache_folder, code_digest, digest, replacing, stamp
+from common.images import ImageFile, describe_image, open_image
+from common.photos import stack, thumbnail
 from common.progress import progress
 from data import Example
 
-CHECK_VERSION = 2  # raise it when the check or the index changes, so that cached results are not used
 MAX_LINE_BYTES = 4_000_000
 MAX_REPORTED = 10  # bad lines
 
@@ -37,6 +36,8 @@ class Entry(NamedTuple):
     images: list[int]  # into Index.images
     text_bytes: int  # of the question, the rationale and the answer
     photos: list[str]
+    targets: int
+    question_digest: str  # only where there is no image
 
 
 @dataclass
@@ -47,8 +48,8 @@ class Index:
 
 
 class Corpus:
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+    def __init__(self, path: str | Path, format: int = FORMAT) -> None:
+        self.path, self.format = Path(path), format
         if not self.path.is_file():
             raise UserError(
                 f"{path}: no such file of examples; `python prepare.py --help` shows how to convert and mix the sources"
@@ -57,19 +58,25 @@ class Corpus:
         self.stamp, text_digest = stamp(path), digest(self.path)
 
         cached = cache_folder() / f"{hashlib.sha256(os.fsencode(self.path.absolute())).hexdigest()[:32]}.json"
+        key: list[int | str] = [format, code_digest("data.py", "common/*.py"), text_digest]
+        self.thumbnail_file = cached.with_name(f"{cached.stem}.npy")
         with FileLock(cached.with_suffix(".lock")):  # one rank checks; the others wait, and read its result
-            index = self.cached_index(cached, [CHECK_VERSION, text_digest])
+            index = self.cached_index(cached, key)
             if index is None:
-                index = check(self.path)
+                index, thumbnails = check(self.path, format)
+                cached.unlink(missing_ok=True)
+                with replacing(self.thumbnail_file, binary=True) as file:
+                    np.save(file, thumbnails)
                 with replacing(cached) as file:
-                    file.write(json.dumps({"of": [CHECK_VERSION, text_digest], **vars(index)}))
+                    file.write(json.dumps({"of": key, **vars(index)}))
+            self.thumbnails: np.ndarray = np.load(self.thumbnail_file, mmap_mode="r")  # one for each image
         self.entries, self.images, self.relations = index.entries, index.images, index.relations
         image_digest = hashlib.sha256("".join(image.digest for image in self.images).encode()).hexdigest()[:32]
         self.digests = {"examples": text_digest, "images": image_digest}
 
     def cached_index(self, cached: Path, key: list[int | str]) -> Index | None:
         saved = json.loads(cached.read_bytes()) if cached.exists() else {}
-        if saved.get("of") != key:
+        if saved.get("of") != key or not self.thumbnail_file.exists():
             return None
         images = [ImageFile(*image) for image in saved["images"]]
         if any(stamp(os.path.join(self.folder, image.name)) != image.stamp for image in images):
@@ -80,7 +87,7 @@ class Corpus:
         return len(self.entries)
 
     def __getitem__(self, i: int) -> Example:
-        return parse_example(self.line(i))
+        return parse_example(self.line(i), self.format)
 
     def line(self, i: int) -> bytes:
         if stamp(self.path) != self.stamp:
@@ -109,27 +116,6 @@ class Corpus:
             raise UserError(f"{path}: the image changed or went missing after {self.path} was checked")
         return path
 
-    def split(self, held_out: int) -> tuple[list[int], list[int]]:
-        """Examples to train on, and up to `held_out` others (a fifth at most) that share no image with them.
-
-        Images are told apart by their bytes and by `photos`, and taken in the order of their digests, so a copy under
-        another name cannot leak, and the split depends on no seed.
-        """
-        links, firsts = Links(), []
-        for i, entry in enumerate(self.entries):
-            keys = [image.digest for image in self.images_of(i)] or [hashlib.sha256(b"%d" % i).hexdigest()]
-            links.join([*keys, *(f"photo {photo}" for photo in entry.photos)])
-            firsts.append(keys[0])
-        groups = defaultdict(list)
-        for i, first in enumerate(firsts):
-            groups[links.root(first)].append(i)
-
-        held: set[int] = set()
-        for key in sorted(groups):
-            if len(held) + len(groups[key]) <= min(held_out, len(self) // 5):
-                held.update(groups[key])
-        return [i for i in range(len(self)) if i not in held], sorted(held)
-
     def copy(self, chosen: Iterable[int], path: Path) -> None:
         """Write some of the examples to another file. Images outside its folder get absolute paths."""
         with replacing(path) as file:
@@ -140,28 +126,30 @@ class Corpus:
                 file.write(json.dumps(record) + "\n")
 
 
-def check(path: Path) -> Index:
-    """Read every line and decode every image. The first bad lines are reported together."""
-    index, problems = Index(), dict[int, str]()
+def check(path: Path, format: int) -> tuple[Index, np.ndarray]:
+    """Read every line, and decode every image into a thumbnail. The first bad lines are reported together."""
+    index, thumbnails, problems = Index(), [], dict[int, str]()
     numbers: dict[str, int] = {}  # of the images, by name
     ids: dict[str, int] = {}
     relations: set[str] = set()
 
-    def inspect(name: str) -> ImageFile | str:
+    def inspect(name: str) -> tuple[ImageFile, np.ndarray] | str:
         try:
-            return inspect_image(path.parent / name, name)
+            image = open_image(path.parent / name)
+            return describe_image(image, path.parent / name, name), thumbnail(image)
         except UserError as error:
             return str(error)
 
-    examples = iter(progress(read_lines(path, problems), f"checking {path.name}", unit=" lines"))
+    examples = iter(progress(read_lines(path, problems, format), f"checking {path.name}", unit=" lines"))
     with ThreadPoolExecutor() as pool:
         while len(problems) < MAX_REPORTED and (chunk := list(islice(examples, 512))):
             names = list(dict.fromkeys(name for *_, example in chunk for name in example.images if name not in numbers))
             found = dict(zip(names, pool.map(inspect, names), strict=True))
-            for name, image in found.items():
-                if isinstance(image, ImageFile):
+            for name, result in found.items():
+                if not isinstance(result, str):
                     numbers[name] = len(index.images)
-                    index.images.append(image)
+                    index.images.append(result[0])
+                    thumbnails.append(result[1])
             for line, offset, example in chunk:
                 if unreadable := [name for name in example.images if name not in numbers]:
                     problems[line] = str(found[unreadable[0]])
@@ -173,15 +161,20 @@ def check(path: Path) -> Index:
                     name, width, height, *_ = index.images[images[thing.image]]
                     if min(thing.box) < 0 or thing.box[2] > width or thing.box[3] > height:
                         problems[line] = f"object {id!r}: box {list(thing.box)} leaves {name}, {width} x {height}"
-                text = example.question + example.rationale() + example.answer
-                index.entries.append(Entry(line, offset, images, len(text.encode()), list(example.photos)))
+                index.entries.append(make_entry(example, line, offset, images))
                 relations.update(relation for _, relation, _ in example.targets)
 
     report(path, problems)
     if not index.entries:
         raise UserError(f"{path}: the file holds no example")
     index.relations = sorted(relations)
-    return index
+    return index, stack(thumbnails)
+
+
+def make_entry(example: Example, line: int, offset: int, images: list[int]) -> Entry:
+    text = example.question + example.rationale() + example.answer
+    question = "" if images else hashlib.sha256(example.question.encode()).hexdigest()[:32]
+    return Entry(line, offset, images, len(text.encode()), list(example.photos), len(example.targets), question)
 
 
 def report(path: Path, problems: dict[int, str]) -> None:
@@ -189,14 +182,14 @@ def report(path: Path, problems: dict[int, str]) -> None:
         raise UserError("\n".join(f"{path}, line {n}: {problems[n]}" for n in sorted(problems)[:MAX_REPORTED]))
 
 
-def read_examples(path: Path) -> Iterator[tuple[int, Example]]:
+def read_examples(path: Path, format: int = FORMAT) -> Iterator[tuple[int, Example]]:
     """Each example with its line's number. No image is opened."""
     problems: dict[int, str] = {}
-    yield from ((line, example) for line, _, example in read_lines(path, problems))
+    yield from ((line, example) for line, _, example in read_lines(path, problems, format))
     report(path, problems)
 
 
-def read_lines(path: Path, problems: dict[int, str]) -> Iterator[tuple[int, int, Example]]:
+def read_lines(path: Path, problems: dict[int, str], format: int = FORMAT) -> Iterator[tuple[int, int, Example]]:
     """Each good line's number, offset and example. What is wrong with the others goes into `problems`."""
     with path.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
@@ -205,7 +198,7 @@ def read_lines(path: Path, problems: dict[int, str]) -> Iterator[tuple[int, int,
                 return
             if line.removeprefix(codecs.BOM_UTF8).strip():
                 try:
-                    yield number, file.tell() - len(line), parse_example(line)
+                    yield number, file.tell() - len(line), parse_example(line, format)
                 except UserError as error:
                     problems[number] = str(error)
             if len(problems) >= MAX_REPORTED:

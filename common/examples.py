@@ -17,10 +17,12 @@ from typing import Any
 from common.errors import UserError
 from common.images import MAX_IMAGES
 from common.records import without_repeats
-from data import HAS_ATTRIBUTE, Example, Object, Triplet, find_anchors, find_targets
+from data import HAS_ATTRIBUTE, WORD, Example, Object, Triplet, find_anchors, find_targets
 
+FORMAT = 2  # of runs. One of format 1 goes on reading its examples as it did
 BY_LETTER = "Answer with the option's letter from the given choices directly."
 FIELDS = ("id", "images", "question", "answer", "objects", "relations", "targets")
+OTHER_WORDS_FOR_RELATIONS = ("relationships", "relationship", "triplets", "triples", "edges", "scene_graph")
 OBJECT_FIELDS = ("id", "name", "box", "image", "attributes")
 
 
@@ -37,7 +39,7 @@ def with_options(question: str, options: Mapping[str, str]) -> str:
     return "\n".join([question, *(f"({letter}) {text}" for letter, text in options.items()), BY_LETTER])
 
 
-def parse_example(line: bytes) -> Example:
+def parse_example(line: bytes, format: int = FORMAT) -> Example:
     """One line of a file. The caller adds the file's name and the line's number to any error."""
     try:
         record = json.loads(line.decode("utf-8-sig"), object_pairs_hook=without_repeats)
@@ -48,6 +50,8 @@ def parse_example(line: bytes) -> Example:
     except (ValueError, RecursionError) as error:  # a number too long, or brackets too deep
         raise UserError(f"broken JSON: {error}") from None
     check_fields(record, "the example", FIELDS, required=FIELDS[:4])
+    if format > 1:
+        check_nothing_is_lost(record)
 
     images = [text_of(name, "an image's path") for name in list_of(record["images"], '"images"')]
     if len(images) > MAX_IMAGES:
@@ -64,7 +68,9 @@ def parse_example(line: bytes) -> Example:
 
     relations = [parse_triplet(entry, objects) for entry in list_of(record.get("relations"), '"relations"')]
     if record.get("targets") is None:
-        targets = find_targets(objects, relations, find_anchors(objects, question, answer), question, answer)
+        word = WORD if format > 1 else r"\w+"
+        anchors = find_anchors(objects, question, answer, word)
+        targets = find_targets(objects, relations, anchors, question, answer, word)
     else:
         listed = [parse_triplet(entry, objects) for entry in list_of(record["targets"], '"targets"')]
         targets = list(dict.fromkeys(listed))
@@ -108,6 +114,19 @@ def check_fields(record: Any, what: str, known: tuple[str, ...], required: Seque
     for key in required:
         if record.get(key) is None:
             raise UserError(f'{what} has no "{key}"')
+
+
+def check_nothing_is_lost(record: dict[str, Any]) -> None:
+    """Fields that would be ignored as the user's own, though they hold what training needs."""
+    has_no_facts = record.get("relations") is None and record.get("targets") is None
+    for key in record:
+        if key.lower() in ("kind", "photos") and key.lower() not in record:
+            raise UserError(f'the example has the field "{key}"; did you mean "{key.lower()}"?')
+        if has_no_facts and key.lower() in OTHER_WORDS_FOR_RELATIONS and record[key]:
+            raise UserError(f'the example has the field "{key}"; did you mean "relations"?')
+    objects = list_of(record.get("objects"), '"objects"')
+    if has_no_facts and any(isinstance(thing, dict) and thing.get("relations") for thing in objects):
+        raise UserError('an object has "relations"; they belong beside "objects", as [subject id, relation, object id]')
 
 
 @lru_cache(maxsize=1024)

@@ -3,10 +3,14 @@
 import hashlib
 import json
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any
+
+ROOT = Path(__file__).parents[1]
+LARGE_FILE = 50_000_000  # bytes
 
 
 def stamp(path: str | Path) -> str:
@@ -21,6 +25,23 @@ def stamp(path: str | Path) -> str:
 def digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def remembered_digest(path: Path) -> str:
+    """A large file's digest is kept until the file is written to or replaced: a 7B's weights take a minute to read."""
+    status = path.stat()
+    if status.st_size < LARGE_FILE:
+        return digest(path)
+    kept = cache_folder() / f"digest-{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_ctime_ns}.json"
+    if not kept.exists():
+        write_json(kept, digest(path))
+    return json.loads(kept.read_bytes())
+
+
+def code_digest(*patterns: str) -> str:
+    """Changes when one of these files of ours is edited, so that what they once computed is not taken for current."""
+    paths = sorted(path for pattern in patterns for path in ROOT.glob(pattern))
+    return hashlib.sha256("".join(map(digest, paths)).encode()).hexdigest()[:32]
 
 
 def cache_folder() -> Path:
@@ -38,12 +59,17 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def partial_path(path: Path) -> Path:
+    """Where a file is written before it takes its name. No two writers get the same."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[TextIO]:
-    """A text file that takes the place of `path` once it is complete."""
-    partial = path.with_name(f".{path.name}.partial")
+def replacing(path: Path, binary: bool = False) -> Iterator[IO[Any]]:
+    """A file that takes the place of `path` once it is complete."""
+    partial = partial_path(path)
     try:
-        with partial.open("w", encoding="utf-8") as file:
+        with partial.open("wb") if binary else partial.open("w", encoding="utf-8") as file:
             yield file
         sync(partial)
         partial.replace(path)

@@ -1,18 +1,29 @@
 """Opening an image file as a viewer shows it."""
 
+import os
+import struct
 from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms
 
-from common.errors import UserError
+from common.errors import UserError, blaming
 from common.files import digest, stamp
 
 MAX_PIXELS = 80_000_000
 MAX_ASPECT = 200  # Qwen's processor takes no thinner image
 MAX_IMAGES = 16  # an example's
+TURNS = {  # what each EXIF orientation asks of a viewer
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class ImageFile(NamedTuple):
@@ -23,8 +34,8 @@ class ImageFile(NamedTuple):
     stamp: str
 
 
-def inspect_image(path: Path, name: str) -> ImageFile:
-    return ImageFile(name, *open_image(path).size, digest(path), stamp(path))
+def describe_image(image: Image.Image, path: Path, name: str) -> ImageFile:
+    return ImageFile(name, *image.size, digest(path), stamp(path))
 
 
 def check_size(path: object, size: tuple[int, int]) -> None:
@@ -35,19 +46,39 @@ def check_size(path: object, size: tuple[int, int]) -> None:
         raise UserError(f"{path}: {width} x {height} pixels; a side may be {MAX_ASPECT} times the other at most")
 
 
+def turn_of(image: Image.Image) -> Image.Transpose | None:
+    """Only this one tag is used: Pillow's exif_transpose also writes the others back, and fails on a mistyped one."""
+    try:
+        return TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, TypeError, struct.error):  # a viewer shows the pixels behind broken EXIF
+        return None
+
+
+def to_eight_bits(image: Image.Image, path: object) -> Image.Image:
+    """A grey image of 16 or 32 bits, which convert() would clip. Only 16-bit files say which value is white."""
+    values = np.asarray(image)
+    whites = {"F": (1, 255), "I": (255, 65_535)}.get(image.mode, (65_535,))
+    white = next((white for white in whites if values.min() >= 0 and values.max() <= white), None)
+    if white is None:
+        raise UserError(f"{path}: its values run from {values.min():g} to {values.max():g}; save it with 8 or 16 bits")
+    return Image.fromarray((values / white * 255).round().astype(np.uint8))
+
+
 def open_image(path: Path | BytesIO) -> Image.Image:
     """8-bit RGB, turned upright, with white behind whatever is transparent."""
-    try:
-        with Image.open(path) as stored:
-            check_size(path, stored.size)
-            image = ImageOps.exif_transpose(stored)
-    except FileNotFoundError:
-        raise UserError(f"{path}: no such image") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"{path}: not a readable image ({error})") from None
+    if isinstance(path, Path) and not os.path.exists(path):
+        hint = "; write its path with / and not with \\" if "\\" in str(path) else ""
+        raise UserError(f"{path}: no such image{hint}")
+    with blaming(f"{path}: not a readable image"), Image.open(path) as stored:
+        check_size(path, stored.size)
+        stored.load()
+        turn = turn_of(stored)
+        return to_rgb(stored if turn is None else stored.transpose(turn), path)
 
-    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+
+def to_rgb(image: Image.Image, path: object) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        image = to_eight_bits(image, path)
     if image.mode == "CMYK" and image.info.get("icc_profile"):  # it says what colour each ink is
         try:
             profile, screen = BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from common.errors import UserError
+
 Value = TypeVar("Value")
 
 
@@ -33,6 +35,13 @@ def wait_for_all() -> None:
 
 
 def on_first(job: Callable[[], Value]) -> Value:
-    """Run a job on rank 0 while the others wait, and give all of them its result."""
-    result: Any = job() if is_first() else None
-    return gather(result)[0]
+    """Run a job on rank 0 while the others wait, and give all of them its result, or the user's mistake."""
+    result: Any = None
+    try:
+        result = job() if is_first() else None
+    except UserError as error:
+        result = error
+    result = gather(result)[0]
+    if isinstance(result, UserError):
+        raise result
+    return result

@@ -13,17 +13,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock
 from huggingface_hub import snapshot_download
 
 from common import corpus
-from common.errors import UserError
-from common.examples import BY_LETTER, with_options
-from common.files import cache_folder
+from common.errors import UserError, first_line
+from common.examples import BY_LETTER, FORMAT, with_options
+from common.files import cache_folder, replacing
 from common.images import ImageFile
 from common.progress import progress
 from common.records import Row, items, json_dict, json_lines, json_rows, parquet, table
 from data import Example
+from evaluation.choices import options_in
+from evaluation.words import normalize
+from runs import read_record
 
 
 @dataclass
@@ -64,9 +66,10 @@ def choice(
 def unpack(data: bytes) -> Path:
     """An image from inside a table, as a file in the cache, so that a table's images need not fit in memory."""
     path = cache_folder() / "images" / hashlib.sha256(data).hexdigest()[:32]
-    with FileLock(path.with_name(".lock")):
-        if not path.exists() or path.stat().st_size != len(data):
-            path.write_bytes(data)
+    path.parent.mkdir(exist_ok=True)
+    if not path.exists() or path.stat().st_size != len(data):
+        with replacing(path, binary=True) as file:
+            file.write(data)
     return path
 
 
@@ -99,6 +102,8 @@ def hrbench(folder: Path, images: bool) -> Iterator[Question]:
 
 def mmvp(folder: Path, images: bool) -> Iterator[Question]:
     for row in table(find(folder, "Questions.csv")[0]):
+        if "lndex" in row:  # as some copies of the file spell it
+            row["Index"] = row["lndex"]
         index, (_, *parts) = row.text("Index"), re.split(r"\(([a-d])\)", row.text("Options"))
         if not index.isdecimal():
             raise UserError(f'{row.where}: "Index" must be a whole number, not {index!r:.40}')
@@ -171,11 +176,13 @@ def vlmevalkit(path: Path, images: bool) -> list[Question]:
         unit = str(int(index) % 1_000_000) if index.isdecimal() else index  # how the format numbers rotations
         question = choice(row, "index", with_options(asked, options), options, "answer", [], unit=unit, subsets=subsets)
         questions.append(question)
+        if images and "image" not in row and "image_path" not in row:
+            raise UserError(f'{row.where}: no "image" among its fields {list(row)!r:.200}')
         if images and not is_filled(row, "image") and is_filled(row, "image_path"):
             question.images = [path.parent / name for name in items(row, "image_path")]
-        elif images and row["image"] and len(row.text("image")) <= 64:  # another row's index
+        elif images and is_filled(row, "image") and len(row.text("image")) <= 64:  # another row's index
             borrowed.append((question, row.text("image")))
-        elif images and row["image"]:
+        elif images and is_filled(row, "image"):
             try:
                 question.images = [unpack(base64.b64decode(text)) for text in items(row, "image")]
             except ValueError as error:
@@ -185,6 +192,8 @@ def vlmevalkit(path: Path, images: bool) -> list[Question]:
         if index not in owners:
             raise UserError(f'{question.where}: "image" is {index!r}, but no row of that index holds an image')
         question.images = owners[index]
+    if owners and (bare := [question for question in questions if not question.images]):
+        raise UserError(f'{bare[0].where}: "image" is empty, though other rows have one')
     return questions
 
 
@@ -192,12 +201,22 @@ def is_filled(row: Row, column: str) -> bool:
     return row.get(column) is not None and bool(str(row[column]).strip())
 
 
+def format_of(path: Path) -> int:
+    """A run's held-out examples are read as that run read them."""
+    record = read_record(path.with_name("run.json")) if path.name == "held_out.jsonl" else None
+    return record["format"] if record else FORMAT
+
+
 def examples(path: Path, images: bool) -> Iterator[Question]:
-    checked = corpus.Corpus(path) if images else None  # the full check, with boxes against their images
-    for i, (line, e) in enumerate(corpus.read_examples(path)):
+    format = format_of(path)
+    checked = corpus.Corpus(path, format) if images else None  # the full check, with boxes against their images
+    for i, (line, e) in enumerate(corpus.read_examples(path, format)):
         files, unit = [path.parent / name for name in e.images], "".join(e.images[:1])
         question = Question(e.id, f"{path}, line {line}", e.question, e.answer, files, unit=unit, example=e)
         question.subsets = (e.kind,) if e.kind else ()
+        options, answer = options_in(e.question), " ".join(normalize(e.answer))
+        question.options = options if answer.upper() in options else {}
+        question.yes_no = answer in ("yes", "no")
         question.checked = checked.images_of(i) if checked else None
         yield question
 
@@ -222,14 +241,19 @@ PAPER = {
 BENCHMARKS = PAPER | {"tsv": Benchmark("TSV", vlmevalkit), "examples": Benchmark("Examples", examples)}
 
 
-def read(name: str, place: Path | None, images: bool) -> list[Question]:
+def download(name: str) -> Path:
+    """A benchmark's folder in the hub's cache. The folder's name is its revision."""
     benchmark = BENCHMARKS[name]
-    if place is None:
-        try:
-            place = Path(snapshot_download(benchmark.hub, repo_type="dataset", allow_patterns=benchmark.download))
-        except OSError as error:
-            cause = str(error).splitlines()[0]
-            raise UserError(f"{benchmark.hub}: could not download it ({cause:.200}); give a copy as --data") from None
+    try:
+        return Path(snapshot_download(benchmark.hub, repo_type="dataset", allow_patterns=benchmark.download))
+    except OSError as error:
+        raise UserError(
+            f"{benchmark.hub}: could not download it ({first_line(error)}); give a copy as --data"
+        ) from None
+
+
+def read(name: str, place: Path, images: bool) -> list[Question]:
+    benchmark = BENCHMARKS[name]
     questions: dict[str, Question] = {}
     for question in benchmark.read(place, images):
         if (first := questions.setdefault(question.key, question)) is not question:

@@ -34,7 +34,8 @@ def share(values: Sequence[float], units: Sequence[str], weights: Sequence[float
     variance = between_units([w * (x - p) / total for w, x in zip(weights, values, strict=True)], units)
     n = min(len(values), p * (1 - p) / variance) if variance > 1e-18 else len(set(units))
     centre, half = p + Z**2 / (2 * n), Z * math.sqrt(max(0, p * (1 - p)) / n + (Z / (2 * n)) ** 2)
-    return Figure(100 * p, len(values), *(100 * end / (1 + Z**2 / n) for end in (centre - half, centre + half)))
+    low, high = (100 * end / (1 + Z**2 / n) for end in (centre - half, centre + half))
+    return Figure(100 * p, len(values), max(0.0, low), min(100.0, high))  # rounding can carry an end past its limit
 
 
 def difference(a: Sequence[bool], b: Sequence[bool], units: Sequence[str]) -> Figure:

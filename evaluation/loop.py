@@ -4,16 +4,18 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import transformers
 from filelock import FileLock
 
 from common import ranks
+from common.files import code_digest
 from common.progress import progress
 from evaluation import predictions
 from evaluation.answering import Answerer
@@ -22,6 +24,7 @@ from evaluation.predictions import Record
 from evaluation.prompts import Prompt, make_batches
 from runs import default_dtype
 
+ANSWERING_CODE = ("*.py", "backbones/*.py", "common/*.py", "evaluation/*.py", "variants/*.py")
 Records = dict[str, Record]  # by the question's key
 
 
@@ -34,35 +37,58 @@ def join_ranks() -> None:
 
 
 def answer_all(
-    answerer: Answerer, prompts: Sequence[Prompt], conditions: Sequence[Condition], folder: Path, title: str
-) -> dict[Condition, tuple[Path, Records]]:
-    """For each condition, its file and a record for every question. Only rank 0 has files, and returns any."""
-    paths = {c: folder / file_name(answerer, prompts, title, c) for c in conditions if ranks.is_first()}
+    answerer: Answerer, asked: Mapping[str, Sequence[Prompt]], conditions: Sequence[Condition], folder: Path
+) -> dict[tuple[str, Condition], tuple[Path, Records]]:
+    """For each benchmark and condition, its file and a record for every question. Only rank 0 has files.
+
+    Replies are kept in files named *.unfinished until the last benchmark is done. Only those are ever taken up again.
+    """
+    cases = [(title, condition) for title in asked for condition in conditions] if ranks.is_first() else []
+    paths = {(title, c): folder / file_name(answerer, asked[title], title, c) for title, c in cases}
+    unfinished = {case: path.with_suffix(".unfinished") for case, path in paths.items()}
+    results = {}
     with ExitStack() as locks:
-        for path in sorted(paths.values()):  # the same command, started twice, waits and then has nothing to do
+        for path in sorted(paths.values()):  # the same command, started twice, takes turns
             locks.enter_context(FileLock(folder / f".{path.stem}.lock"))
-        done = ranks.on_first(lambda: {condition: predictions.resume(path) for condition, path in paths.items()})
-        left = [prompt for prompt in prompts if any(prompt.question.key not in done[c] for c in conditions)]
-        if ranks.is_first() and len(left) < len(prompts):
-            print(f"{len(prompts) - len(left):,} questions were already answered", file=sys.stderr)
-        if left:
-            latents = take_steps(answerer, prompts, conditions)
-            for batch in my_batches(left, answerer.batch_size, f"answering {title}"):
-                for part in ranks.gather(answer_batch(answerer, batch, done, latents)):
-                    for condition, records in part.items():
-                        done[condition] |= records
-                        if ranks.is_first():
-                            predictions.append(paths[condition], records.values())
-            for condition, path in paths.items():  # in the questions' order, however they were batched
-                predictions.rewrite(path, (done[condition][prompt.question.key] for prompt in prompts))
+        for title, prompts in asked.items():
+            saved = {condition: path for (name, condition), path in unfinished.items() if name == title}
+            done = answer_benchmark(answerer, prompts, conditions, saved, title)
+            for condition in saved:
+                in_order = (done[condition][prompt.question.key] for prompt in prompts)
+                results[title, condition] = predictions.finish(paths[title, condition], in_order), done[condition]
+        for path in unfinished.values():
+            path.unlink()
+    return results
+
+
+def answer_benchmark(
+    answerer: Answerer,
+    prompts: Sequence[Prompt],
+    conditions: Sequence[Condition],
+    saved: Mapping[Condition, Path],
+    title: str,
+) -> dict[Condition, Records]:
+    done = ranks.on_first(lambda: {condition: predictions.resume(path) for condition, path in saved.items()})
+    left = [prompt for prompt in prompts if any(prompt.question.key not in done[c] for c in conditions)]
+    if ranks.is_first() and len(left) < len(prompts):
+        print(f"{len(prompts) - len(left):,} questions were answered before an interruption", file=sys.stderr)
+    if left:
+        latents = take_steps(answerer, prompts, conditions)
+        for batch in my_batches(left, answerer.batch_size, f"answering {title}"):
+            for part in ranks.gather(answer_batch(answerer, batch, done, latents)):
+                for condition, records in part.items():
+                    done[condition] |= records
+                    if ranks.is_first():
+                        predictions.append(saved[condition], records.values())
     answerer.cache.images.clear()
-    return {condition: (path, done[condition]) for condition, path in paths.items()}
+    return done
 
 
 def file_name(answerer: Answerer, prompts: Sequence[Prompt], title: str, condition: Condition) -> str:
     """It holds a digest of all that decides a reply, so that no other evaluation takes the file for its own."""
     asked = [(q.key, q.text, q.answer, q.unit, q.example, digests) for _, q, _, digests, *_ in prompts]
-    settings = answerer.fingerprint, answerer.max_new_tokens, default_dtype(), condition, asked
+    code = code_digest(*ANSWERING_CODE), torch.__version__, transformers.__version__
+    settings = code, answerer.fingerprint, answerer.max_new_tokens, default_dtype(), condition, asked
     digest = hashlib.sha256(json.dumps(settings, default=vars).encode()).hexdigest()[:12]
     model = Path(os.path.abspath(answerer.saved.name)).name
     return f"{model}-{title}-T{condition.latent_steps}-{condition.intervene}-{digest}.jsonl"

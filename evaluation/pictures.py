@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,9 @@ from PIL import Image, ImageOps
 
 from ask import LatentSteps
 from common.errors import UserError
+from common.outputs import save_picture
 
+PROBES = "probes"  # the kind of picture, for common.outputs
 RED, BLUE = (255, 0, 0), (0, 70, 255)
 
 
@@ -85,5 +88,6 @@ def draw_sheet(rows: Sequence[Sequence[Probe]], path: Path) -> None:
     for places, row in zip(figure.subfigures(len(rows), columns, squeeze=False, wspace=0.05), rows, strict=True):
         for place, probe in zip(places, row, strict=False):
             draw_probe(place, probe)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=90)
+    drawn = BytesIO()
+    figure.savefig(drawn, format="png", dpi=90)
+    save_picture(Image.open(drawn), path, PROBES)

@@ -1,5 +1,6 @@
 """Files of replies, one JSON object a line: written as they come, taken up again after a kill, and read back."""
 
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,19 +12,20 @@ from common.files import drop_torn_line, replacing
 from common.records import Row, json_lines
 from evaluation.benchmarks import Question
 from evaluation.intervals import Figure, difference
-from evaluation.replies import after_rationale, read_choice, read_yes_no, same_answer
+from evaluation.replies import read_choice, read_phrase, read_yes_no, same_answer
 
 Record = dict[str, Any]
 
 
 def judge(question: Question, prediction: str) -> Record:
     """The line for one reply. `read` is what it was taken to say, and None if it is unreadable."""
-    reply = after_rationale(prediction).strip()
-    if question.options or question.yes_no:
-        read = read_yes_no(reply) if question.yes_no else read_choice(reply, question.options)
-        right = read == question.answer
+    if question.options:
+        read = read_choice(prediction, question.options)
+    elif question.yes_no:
+        read = read_yes_no(prediction)
     else:
-        read, right = reply or None, same_answer(reply, question.answer)
+        read = read_phrase(prediction)
+    right = read is not None and same_answer(read, question.answer)
     names = {"id": question.id} | ({"part": question.part} if question.part else {})
     verdict = {"prediction": prediction, "read": read, "answer": question.answer, "right": right}
     return names | verdict | {"unit": question.unit}
@@ -44,9 +46,14 @@ def append(path: Path, records: Iterable[Record]) -> None:
         file.writelines(json.dumps(record) + "\n" for record in records)
 
 
-def rewrite(path: Path, records: Iterable[Record]) -> None:
-    with replacing(path) as file:
-        file.writelines(json.dumps(record) + "\n" for record in records)
+def finish(path: Path, records: Iterable[Record]) -> Path:
+    """Write a complete file, and return where. One of that name that differs is the user's, and is left alone."""
+    text = "".join(json.dumps(record) + "\n" for record in records)
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    free = next(p for p in itertools.chain([path], numbered) if not p.exists() or p.read_bytes() == text.encode())
+    with replacing(free) as file:
+        file.write(text)
+    return free
 
 
 class Saved(NamedTuple):

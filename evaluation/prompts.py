@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from backbones.prompt import Prompter, Tokens
 from common.errors import UserError
-from common.images import MAX_IMAGES, ImageFile, inspect_image
+from common.images import MAX_IMAGES, ImageFile, describe_image, open_image
 from common.progress import progress
 from data import Grid, Size
 from evaluation.benchmarks import Question
@@ -54,7 +54,7 @@ def inspect_images(questions: Sequence[Question]) -> dict[Path, ImageFile]:
 
     def inspect(path: Path) -> ImageFile:
         try:
-            return inspect_image(path, str(path))
+            return describe_image(open_image(path), path, str(path))
         except UserError as error:
             raise UserError(f"{first_use[path]}: {error}") from None
 

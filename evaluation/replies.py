@@ -1,22 +1,25 @@
-"""What a reply says. Reading never guesses: a reply that names no option, or several, is unreadable (None)."""
+"""What a reply says, for benchmarks and examples alike. Reading never guesses: an unclear reply is unreadable (None).
+
+A marked answer, such as <answer>B</answer> or \\boxed{B}, counts first, and the rest of the reply is then ignored.
+Otherwise the reply is read as prose. choices.py does that for a question with options.
+"""
 
 import re
 import unicodedata
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
 
-from data import phrases_in
+from evaluation.choices import DOUBT, after_verdicts, choices_in
+from evaluation.words import normalize
 
-SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n+")
-DOUBT = re.compile(
-    r"(?i)\b(not|never|neither|nor|none|cannot|unable|impossible|unclear|incorrect|wrong|false|except|unlikely|if|"
-    r"whether|or|less|least|than|instead|without|no(?! *([^\w ]|$)))\b|n['\u2019]t\b|\?"
+MARKS = (
+    re.compile(r"<answer>(.*?)(?:</answer>|\Z)", re.DOTALL | re.IGNORECASE),
+    re.compile(r"\\boxed\{(?:\\\w+\{)?([^{}]*)\}"),  # also \boxed{\text{B}}
+    re.compile(r"""["']answer["']\s*:\s*["']([^"]*?)["']\s*[,}]""", re.IGNORECASE),  # in JSON
 )
-VERDICT = re.compile(
-    r"(?i)\b(?:answer|(?:correct|right|best|final) (?:choice|option))\b(?: is\b| would be\b|\s*:)[\s:]*"
-    r"|\b(?:is|be):\s+(?=.*\Z)"  # "... the closer point is:" before the last line
-)
-CONCLUSION = re.compile(r"(?i)(so|therefore|thus|hence)\b")
+DECORATION = re.compile(r"</?s>|<\|\w+\|>|<end_of_utterance>|\*\*|`")  # control tokens and Markdown
+# "No" is an answer when it stands alone or before a clause. In "with no potatoes" it is not.
+NO = r"no(?=\s*(?:[^\w\s-]|$|-\s)|\s+(?:it|there|they|he|she|i|the|this|that|and|or|because)\b)"
+YES_OR_NO = re.compile(rf"(?<![\w-])(yes(?![\w-])|{NO})", re.IGNORECASE | re.MULTILINE)
 
 
 def after_rationale(reply: str) -> str:
@@ -25,102 +28,49 @@ def after_rationale(reply: str) -> str:
     return answer if ended or reply.lstrip().startswith("<think>") else reply
 
 
-def normalize(answer: str) -> list[str]:
-    """An answer's words without case, articles and punctuation. "A" alone is an option's letter, and 3.5 is not 35."""
-    text = re.sub("['\u2019]", "", unicodedata.normalize("NFKC", answer).casefold())
-    text = re.sub(r"(?<=\d),(?=\d{3}\b)", "", text)
-    words = re.findall(r"(?:(?<!\w)-)?\d*\.?\d+(?:\.\d+)?\w*|\w+", text)
-    return [word for word in words if word not in ("a", "an", "the")] or words or text.split()
+def marked_answers(text: str) -> list[str]:
+    """The innermost ones; the text itself if it has none."""
+    for mark in MARKS:
+        if found := mark.findall(text):
+            return [answer for inside in found for answer in marked_answers(inside)]
+    return [text.strip()]
 
 
-def same_answer(reply: str, answer: str) -> bool:
-    return normalize(reply) == normalize(answer)
-
-
-def read_yes_no(reply: str) -> str | None:
-    said = {"yes", "no"} & set(re.findall(r"\w+(?:-\w+)*", reply.casefold()))
-    return said.pop() if len(said) == 1 else None
+def read(reply: str, answers_in: Callable[[str], set[str]]) -> str | None:
+    text = DECORATION.sub("", unicodedata.normalize("NFKC", after_rationale(reply)))
+    answers = {answer for part in marked_answers(text) for answer in answers_in(part)}
+    return answers.pop() if len(answers) == 1 else None
 
 
 def read_choice(reply: str, options: Mapping[str, str]) -> str | None:
     """The letter that a reply chooses. `options` maps capital letters to their texts."""
-    reply = re.sub(r"</?s>|\*\*|</?answer>", "", reply).strip()
-    if (bare := re.fullmatch(r"\W*([A-Za-z])\W*", reply)) and bare[1].upper() in options:
-        return bare[1].upper()
-    for plain in (str.strip, lambda text: text.casefold().strip(" ."), normalize):  # "C" and "C++" may both be options
-        spelled = {letter for letter, text in options.items() if text and plain(text) == plain(reply)}
-        if spelled and (plain is not normalize or not opening(reply, options)):  # in "(A) dog", A is no article
-            return only(spelled)
-
-    # A verdict that the reply states counts first, then an option that it opens with, then its prose.
-    verdicts = [reply[found.end() :] for found in VERDICT.finditer(reply)]
-    if stated := {letter for text in verdicts for letter in listed(text, options, stated=True)}:
-        return only(stated)
-    if opened := listed(reply, options):
-        return only(opened)
-    sentences = [(text, mentions(text, options)) for text in SENTENCE_END.split(reply)]
-    concluding = [(text, named) for text, named in sentences if CONCLUSION.match(text) and named.sure]
-    lettered = [(text, named) for text, named in sentences if named.marked]
-    if not concluding and lettered and lettered[0] in (sentences[0], sentences[-1]):
-        concluding = lettered
-    naming = concluding or [(text, named) for text, named in sentences if named.sure or named.possible]
-    if not any(named.sure for _, named in naming) or any(DOUBT.search(text) for text, _ in naming):
-        return None
-    chosen = only({letter for _, named in naming for letter in named.sure | named.possible})
-    return chosen if chosen in options else None
+    return read(reply, lambda text: choices_in(text, options))
 
 
-def only(letters: set[str]) -> str | None:
-    return min(letters) if len(letters) == 1 else None
+def read_yes_no(reply: str) -> str | None:
+    def said(text: str) -> set[str]:
+        return {word.lower() for word in YES_OR_NO.findall(text)}
+
+    def answers_in(text: str) -> set[str]:
+        stated = [rest for rest in after_verdicts(text) if YES_OR_NO.match(rest)]
+        if stated:
+            return {word for rest in stated for word in said(rest.splitlines()[0])}
+        first = YES_OR_NO.search(text)
+        is_hedged = first and DOUBT.search(re.split(r"[.,;:!?\n]", text[: first.start()])[-1])  # "I cannot say yes"
+        return set() if is_hedged else said(text)
+
+    return read(reply, answers_in)
 
 
-def listed(text: str, options: Mapping[str, str], stated: bool = False) -> set[str]:
-    """What a text opens with. If it goes on to list other options, it has chosen none."""
-    first, *later = text.splitlines() or [""]
-    if stated:  # the reasons that follow a verdict may well go through the other options
-        later = later[:1]
-    opened = opening(first, options, stated)
-    return opened and opened.union(*(opening(line.strip(), options) for line in later))
+def read_phrase(reply: str) -> str | None:
+    """A free answer: the reply itself, less an opening such as "The answer is"."""
+
+    def answers_in(text: str) -> set[str]:
+        phrase = re.sub(r"(?i)^(?:the )?(?:final |correct )?answer(?: is\b:?|\s*:)\s*", "", text)
+        return {phrase} if phrase else set()
+
+    return read(reply, answers_in)
 
 
-def opening(text: str, options: Mapping[str, str], stated: bool = False) -> set[str]:
-    """The letter in "(B) red" or "B. red"; with it, those that put it in doubt: "(A) or (B)", "(A) <B's text>"."""
-    unmarked = r"|([B-HJ-Z])(?![\w'-])|(A)(?= (?:or|and|because|since|as)\b)" if stated else ""
-    found = re.match(
-        rf"(?i:option |choice )?(?:[(\[]([A-Za-z])[)\]]|([A-Z])(?:[.,):](?!\w)|(?=/| *$|\n)){unmarked})", text
-    )
-    letter = "".join(found.groups("")).upper() if found else ""
-    if not found or letter not in options:
-        return set()
-    rest = re.split(r"(?<=[.!?])\s|\n", text[found.end() :].lstrip(" .:"))[0]
-    if options[letter] and same_answer(rest, options[letter]):
-        return {letter}
-    if re.match(r"(?i)(is|was|would be)( not\b|n't| wrong| incorrect)", rest):
-        return set(options)
-    others = {other for other, words in options.items() if words and same_answer(rest, words)}
-    also = re.findall(r"\(([A-Za-z])\)|^(?:[,/&] ?|or |and )?([A-Z])(?:\W*$|[,.)])|\b(?:or|maybe) ([A-Z])\b", rest)
-    return {letter} | others | ({"".join(other).upper() for other in also} & options.keys())
-
-
-class Named(NamedTuple):
-    marked: set[str]  # by a letter that can be nothing else: "(B)", "option B"
-    sure: set[str]  # those, and by the option's text
-    possible: set[str]  # by a lone capital
-
-
-def mentions(sentence: str, options: Mapping[str, str]) -> Named:
-    pattern = r"\B\(([A-Za-z])\)|\b(?i:option|choice|choose|select|pick) ([A-Z])\b|^([A-Z]) is (?:correct|right)\b"
-    marked = {"".join(found).upper() for found in re.findall(pattern, sentence)}
-    texts = {letter: words for letter, text in options.items() if (words := " ".join(terms(text))) not in ("A", "I")}
-    sure = marked | phrases_in(" ".join(terms(sentence)), texts)
-    capitals = re.findall(r"(?<!^)\bA\b|\b[B-HJ-Z]\b|^A(?= (?:is|or|and)\b)", sentence)  # but not "A dog ..."
-    return Named(marked, sure, options.keys() & capitals)
-
-
-def terms(text: str) -> list[str]:
-    """Words without case and articles, except that a lone capital stays: "Point A" is not "point"."""
-    found: list[str] = []
-    for word in text.split():
-        capital = re.fullmatch(r"\W*([A-Z])\W*", word)
-        found += [capital[1]] if capital else normalize(word)
-    return [term for term in found if term not in ("a", "an", "the")]
+def same_answer(reply: str, answer: str) -> bool:
+    return normalize(reply) == normalize(answer)

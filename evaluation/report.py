@@ -11,6 +11,7 @@ from evaluation.predictions import compare
 from evaluation.scores import Score
 
 Results = Mapping[Condition | None, Mapping[str, Score]]  # by condition (None for saved replies), then by benchmark
+TRAINED_ON = "examples are NOT HELD OUT, since the model was trained on their photos"
 GROUNDING = ("grounding", "grounding_swapped", "grounding_fixed", "triplet_recall")
 
 
@@ -63,17 +64,23 @@ def heading(name: str, score: Score) -> str:
     return f"{BENCHMARKS[name].title}: {count} questions"
 
 
-def in_full(name: str, score: Score) -> str:
-    figures = [*score.figures.items(), *((f"  {subset}", f) for subset, f in score.subsets.items())]
-    lines = [heading(name, score), aligned([(label, show(f), f"n = {f.n:,}") for label, f in figures])]
-    lines.append(f"{score.unreadable:,} unreadable, {score.cut_short:,} cut short")
-    for key, value in score.notes.items():
+def note_lines(notes: Mapping[str, Any]) -> list[str]:
+    lines = []
+    for key, value in notes.items():
         if isinstance(value, str):
             lines.append(f"{key}: {value}")
         elif value:
             shown = [*value[:5], "..."] if len(value) > 5 else value
-            lines.append(f"{len(value):,} {key} ids: {', '.join(shown)}")
-    return "\n".join(lines)
+            what = TRAINED_ON if key == "trained_on" else f"{key} ids"
+            lines.append(f"{len(value):,} {what}: {', '.join(shown)}")
+    return lines
+
+
+def in_full(name: str, score: Score) -> str:
+    figures = [*score.figures.items(), *((f"  {subset}", f) for subset, f in score.subsets.items())]
+    lines = [heading(name, score), aligned([(label, show(f), f"n = {f.n:,}") for label, f in figures])]
+    lines.append(f"{score.unreadable:,} unreadable, {score.cut_short:,} cut short")
+    return "\n".join([*lines, *note_lines(score.notes)])
 
 
 def by_condition(name: str, results: Results) -> str:
@@ -85,7 +92,8 @@ def by_condition(name: str, results: Results) -> str:
         change = "" if score is first else show(compare(first.records, score.records), "+")
         cells = *condition, show(score.figures["accuracy"]), change, score.unreadable, score.notes["predictions"]
         rows.append(list(map(str, cells)))
-    return f"{heading(name, first)}\n{aligned(rows)}"
+    notes = {key: value for key, value in first.notes.items() if key != "predictions"}
+    return "\n".join([heading(name, first), aligned(rows), *note_lines(notes)])
 
 
 def papers_row(results: Results) -> str:

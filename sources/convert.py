@@ -10,7 +10,7 @@ from typing import Any
 
 from common.errors import UserError
 from common.examples import objects_in, text_of
-from common.files import replacing, write_json
+from common.outputs import writing
 from common.progress import progress
 from data import touching
 from sources import clevr, gqa, mgrounding, openimages, psg, templates, visualgenome, vsr
@@ -67,7 +67,8 @@ def to_record(source: str, asked: Asked, home: Path, all_targets: bool) -> dict[
 def convert(source: str, job: Job, asked: Iterator[Asked], out: Path, all_targets: bool, limit: int | None) -> str:
     """Write `out`, completely or not at all. Returns the count of what was kept and dropped."""
     home, seen = out.parent.resolve(), set[str]()
-    with replacing(out) as file:
+    paths = [out, evaluation_file(out)] if source == "vsr" else [out]
+    with writing(paths, source) as (file, *notes):
         for one in progress(asked, "converting", unit=" examples"):
             with job.record():
                 record = to_record(source, one, home, all_targets)
@@ -80,9 +81,9 @@ def convert(source: str, job: Job, asked: Iterator[Asked], out: Path, all_target
                 break
         ordered = sorted(job.counts.items(), key=lambda item: (not item[0].startswith("kept"), -item[1]))
         summary = "; ".join(f"{count:,} {what}" for what, count in ordered)
-        if job.evaluation:
+        for note in notes:
             noted = {photo: os.path.relpath(name, home) if name else None for photo, name in job.evaluation.items()}
-            write_json(evaluation_file(out), noted)
+            json.dump(noted, note, indent=2)
         if not seen:
             raise UserError(f"{job.questions or job.root}: no usable question ({summary or 'none found'})")
     return f"{out}: {summary}"

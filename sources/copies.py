@@ -1,40 +1,22 @@
-"""Finding the same picture in other bytes: resized, stretched or compressed again. A crop is not found."""
+"""The images that `mix --exclude` keeps out, from folders and from the tables and archives that benchmarks come in."""
 
 import base64
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from io import BytesIO
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from common.errors import UserError
 from common.images import open_image
+from common.photos import stack, thumbnail
 from common.progress import progress
 from common.records import items, parquet, table
 
-SIDE, SAME = 16, 0.97  # of a grey thumbnail; the correlation from which two count as one picture
 SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
-
-
-def signature(source: Path | BytesIO) -> np.ndarray:
-    """A unit vector; the dot product of two is their correlation."""
-    grey = np.asarray(open_image(source).convert("L").resize((SIDE, SIDE), Image.Resampling.BOX), np.float32).ravel()
-    grey -= grey.mean()
-    return grey / max(float(np.linalg.norm(grey)), 1e-6)
-
-
-def stack(signatures: Iterable[np.ndarray]) -> np.ndarray:
-    return np.array(list(signatures), np.float32).reshape(-1, SIDE * SIDE)
-
-
-def copies(these: np.ndarray, those: np.ndarray) -> Iterator[tuple[int, int]]:
-    for first in range(0, len(these), 512):
-        for i, j in np.argwhere(these[first : first + 512] @ those.T >= SAME):
-            yield first + i, j
 
 
 def stored_images(path: Path) -> Iterator[Path | BytesIO]:
@@ -56,7 +38,7 @@ def is_picture(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES and not path.name.startswith("._")
 
 
-def signatures_in(places: Sequence[Path]) -> np.ndarray:
+def thumbnails_in(places: Sequence[Path]) -> np.ndarray:
     """Of every image in these files and under these folders. An unreadable one is an error: its copies would get in."""
     found: list[np.ndarray] = []
     with ThreadPoolExecutor(4) as pool, progress(None, "reading images to exclude") as bar:
@@ -66,7 +48,7 @@ def signatures_in(places: Sequence[Path]) -> np.ndarray:
                 try:
                     images = stored_images(path)
                     while chunk := list(islice(images, 8)):
-                        found += pool.map(signature, chunk)
+                        found += pool.map(lambda source: thumbnail(open_image(source)), chunk)
                         bar.update(len(chunk))
                 except (UserError, ValueError, zipfile.BadZipFile) as error:
                     raise UserError(str(error) if str(path) in str(error) else f"{path}: {error}") from None

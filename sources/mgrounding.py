@@ -4,8 +4,11 @@ A turn that finds one phrase in one image becomes "Which image shows ...?", with
 attribute is the phrase. Turns of any other form are counted and dropped.
 """
 
+import glob
 import re
 from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
 
 from common.records import json_list
 from data import HAS_ATTRIBUTE, Object
@@ -48,12 +51,22 @@ def ask(id: str, images: list[str], asked: str, said: str) -> Asked:
     return Asked(id, scene, question, answer, {"0"}, [("0", HAS_ATTRIBUTE, phrase)], writer="template")
 
 
+@cache
+def task_folder(root: Path, task: str) -> Path:
+    """The archives unpack under a deep prefix, as home/.../MGrounding-630k/<task>. That may be left as it is."""
+    nested = (path for depth in range(10) for path in root.glob("*/" * depth + f"MGrounding-630k/{glob.escape(task)}"))
+    return root / task if (root / task).exists() else next(nested, root / task)
+
+
+def image_path(root: Path, name: str) -> str:
+    task, *rest = name.removeprefix("./").removeprefix("MGrounding-630k/").split("/")
+    return str(task_folder(root, task).joinpath(*rest))
+
+
 def questions(job: Job) -> Iterator[Asked]:
     for number, record in enumerate(json_list(job.questions or job.find("MGrounding-630k.json")[0])):
         with job.record():
-            images = [
-                f"{job.root}/{name.removeprefix('./').removeprefix('MGrounding-630k/')}" for name in record["images"]
-            ]
+            images = [image_path(job.root, name) for name in record["images"]]
             turns = record["conversations"]
             for turn, (asked, said) in enumerate(zip(turns[::2], turns[1::2], strict=False)):
                 with job.record():

@@ -17,12 +17,14 @@ import numpy as np
 
 from common.corpus import read_lines, report
 from common.errors import UserError
-from common.examples import with_options
-from common.files import replacing
+from common.examples import parse_example, with_options
+from common.images import open_image
 from common.links import Links
+from common.outputs import writing
+from common.photos import Album, Group, hold_out, look_alikes, signatures, stack, thumbnail
 from common.progress import progress
 from common.records import json_dict
-from sources.copies import copies, signature, signatures_in, stack
+from sources.copies import thumbnails_in
 from sources.options import Options
 from sources.scene import BRIEFLY, tidy_relation
 
@@ -48,6 +50,7 @@ class Pool:
     def __init__(self, files: Sequence[Path]) -> None:
         self.files, self.links = files, Links()
         self.places: dict[str, array[int]] = defaultdict(lambda: array("q"))  # offset * files + the file's number
+        self.origins: dict[str, list[Path]] = defaultdict(list)  # of each id that has been drawn
         for number, path in enumerate(files):
             problems: dict[int, str] = {}
             for _, offset, example in progress(read_lines(path, problems), path.name):
@@ -57,17 +60,20 @@ class Pool:
             report(path, problems)
 
     def shuffled(self, source: str, seed: int) -> Iterator[Record]:
-        """A source's examples, with absolute image paths."""
-        with ExitStack() as stack:
-            opened = [stack.enter_context(path.open("rb")) for path in self.files]
+        """A source's examples, with absolute image paths, and with their targets found before any name is tidied."""
+        with ExitStack() as files:
+            opened = [files.enter_context(path.open("rb")) for path in self.files]
             homes = [path.parent.resolve() for path in self.files]
             for place in np.random.default_rng(seed).permutation(self.places[source]).tolist():
                 offset, number = divmod(place, len(opened))
                 opened[number].seek(offset)
-                record = json.loads(opened[number].readline())
-                record["images"] = [os.path.normpath(homes[number] / name) for name in record["images"]]
-                record["photos"] = [str(photo).strip() for photo in record.get("photos") or ()]
-                yield record | {key: str(record[key]) for key in ("id", "question", "answer")}
+                line = opened[number].readline()
+                record, example = json.loads(line), parse_example(line)
+                record |= {key: getattr(example, key) for key in ("id", "question", "answer", "targets")}
+                record["images"] = [os.path.normpath(homes[number] / name) for name in example.images]
+                record["photos"] = list(example.photos)
+                self.origins[example.id].append(self.files[number])
+                yield record
 
 
 class Mixer:
@@ -81,22 +87,25 @@ class Mixer:
             )
         noted = [(photo, path.parent / name if name else None) for path in notes for photo, name in json_dict(path)]
         self.banned = {self.pool.links.root(photo) for photo, _ in noted}
-        self.excluded = signatures_in([*exclude, *(file for _, file in noted if file)])
-        self.signatures: dict[str, np.ndarray] = {}
+        self.excluded = signatures(thumbnails_in([*exclude, *(file for _, file in noted if file)]))
+        self.thumbnails: dict[str, np.ndarray] = {}
         self.unfit: dict[str, str] = {}  # why an image is not to be used
+
+    def signatures_of(self, names: Sequence[str]) -> np.ndarray:
+        return signatures(stack(self.thumbnails[name] for name in names))
 
     def look_at(self, names: Sequence[str]) -> None:
         def read(name: str) -> None:
             try:
-                self.signatures[name] = signature(Path(name))
+                self.thumbnails[name] = thumbnail(open_image(Path(name)))
             except UserError:
                 self.unfit[name] = "a missing or unreadable image"
 
-        new = [name for name in dict.fromkeys(names) if name not in self.signatures and name not in self.unfit]
+        new = [name for name in dict.fromkeys(names) if name not in self.thumbnails and name not in self.unfit]
         with ThreadPoolExecutor() as threads:
             list(threads.map(read, new))
-        good = [name for name in new if name in self.signatures]
-        for i, _ in copies(stack(self.signatures[name] for name in good), self.excluded):
+        good = [name for name in new if name in self.thumbnails]
+        for i, _ in look_alikes(self.signatures_of(good), self.excluded):
             self.unfit[good[i]] = "a copy of an evaluation image"
 
     def reason_to_drop(self, record: Record) -> str | None:
@@ -117,21 +126,32 @@ class Mixer:
                 bar.update(len(taken) - bar.n)
         return taken
 
-    def name_photos(self, records: Sequence[Record]) -> list[str]:
-        """For each example, a name that all examples on the same photo share: by file, by id, and by its pixels."""
-        links, by_source = self.pool.links, defaultdict[Any, dict[str, None]](dict)
-        for record in records:
-            links.join([*record["images"], *record["photos"]])
-            by_source[record.get("source")] |= dict.fromkeys(record["images"])
-        earlier: list[str] = []
-        for names in map(list, by_source.values()):
-            these, those = (stack(self.signatures[name] for name in part) for part in (names, earlier))
-            for i, j in copies(these, those):
+    def group_by_photo(self, sources: Sequence[Sequence[Record]]) -> None:
+        """Give each example one more id in "photos", which all examples of its photo share."""
+        links, earlier = self.pool.links, list[str]()
+        for records in sources:
+            for record in records:
+                links.join([*record["images"], *record["photos"]])
+            names = list(dict.fromkeys(name for record in records for name in record["images"]))
+            for i, j in look_alikes(self.signatures_of(names), self.signatures_of(earlier)):
                 links.join([names[i], earlier[j]])
             earlier += names
         numbers: dict[str, int] = {}
-        roots = (links.root(record["images"][0]) if record["images"] else record["id"] for record in records)
-        return [f"mix:{numbers.setdefault(root, len(numbers))}" for root in roots]
+        for record in (record for records in sources for record in records):
+            root = links.root(record["images"][0]) if record["images"] else record["question"]
+            record["photos"].append(f"mix:{numbers.setdefault(root, len(numbers))}")
+
+    def hold_out(self, records: Sequence[Record], room: int, rng: random.Random) -> set[int]:
+        """The places of the examples for the second file. Copies of a photo within one source are found here."""
+        numbers, members = {name: i for i, name in enumerate(self.thumbnails)}, defaultdict(list)
+        for place, record in enumerate(records):
+            members[record["photos"][-1]].append(place)
+        groups = [
+            Group(places, sorted({numbers[name] for place in places for name in records[place]["images"]}))
+            for places in members.values()
+        ]
+        rng.shuffle(groups)
+        return hold_out(groups, Album(stack(self.thumbnails.values())), room)
 
 
 def tidy(record: Record) -> None:
@@ -143,7 +163,7 @@ def tidy(record: Record) -> None:
 
 def make_multiple_choice(records: Sequence[Record], share: float, rng: random.Random) -> int:
     """Only questions that ask for a brief answer are changed. Returns how many were."""
-    brief = [record for record in records if record["question"].endswith(BRIEFLY) and "targets" in record]
+    brief = [record for record in records if record["question"].endswith(BRIEFLY)]
     options, wanted, made = Options(brief), round(share * len(brief)), 0
     for record in rng.sample(brief, len(brief)):
         if made < wanted and (wrong := options.wrong(record, rng)):
@@ -157,39 +177,35 @@ def make_multiple_choice(records: Sequence[Record], share: float, rng: random.Ra
 
 def mix(mixer: Mixer, out: Path, size: int, multiple_choice: float, held_out: int, seed: int) -> list[str]:
     """Write `out`, and the held-out examples beside it. Returns the lines of a report."""
-    records, lines, rng = list[Record](), [], random.Random(seed)
+    sources, lines, rng = [], [], random.Random(seed)
     # A file that is none of the seven sources is taken in full.
     own = {name: len(places) for name, places in mixer.pool.places.items() if name not in SHARES}
     for source, wanted in (quotas(size) | own).items():
         taken = mixer.take(source, wanted, seed)
-        records += taken
+        sources.append(taken)
         shortfall = f", {wanted - len(taken):,} short" if len(taken) < wanted else ""
         lines.append(f"{source}: {len(taken):,} of {wanted:,}{shortfall}")
+    records = [record for taken in sources for record in taken]
     if not records:
         raise UserError(f"no example is left ({dict(mixer.counts)})")
     if repeated := [id for id, count in Counter(record["id"] for record in records).items() if count > 1]:
-        raise UserError(f"the id {repeated[0]!r} is in the files more than once")
+        files = " and in ".join(map(str, mixer.pool.origins[repeated[0]]))
+        raise UserError(f"the id {repeated[0]!r} is in {files}; every example needs its own")
+    mixer.group_by_photo(sources)
     rng.shuffle(records)
-    photos = mixer.name_photos(records)
-    sizes, held, room = Counter(photos), set(), min(held_out, len(records) // 10)
-    for photo in rng.sample(list(sizes), len(sizes)):
-        if sizes[photo] <= room:
-            held.add(photo)
-            room -= sizes[photo]
+    held = mixer.hold_out(records, min(held_out, len(records) // 10), rng)
     lettered = make_multiple_choice(records, multiple_choice, rng)
 
     home, kept = out.parent.resolve(), held_out_file(out)
-    with replacing(out) as training, replacing(kept) as testing:
-        for record, photo in zip(records, photos, strict=True):
+    with writing([out, kept], "mix") as (training, testing):
+        for place, record in enumerate(records):
             tidy(record)
             record["images"] = [os.path.relpath(name, home) for name in record["images"]]
-            record["photos"].append(photo)
-            print(json.dumps(record), file=testing if photo in held else training)
-    count = sum(sizes[photo] for photo in held)
+            print(json.dumps(record), file=testing if place in held else training)
     relations = {target[1] for record in records for target in record.get("targets") or ()}
     lines += [f"{n:,} {what}" for what, n in mixer.counts.most_common()]
     lines.append(f"{lettered:,} are multiple choice; {len(relations):,} relations")
-    return [*lines, f"{out}: {len(records) - count:,} examples", f"{kept}: {count:,} on other photos"]
+    return [*lines, f"{out}: {len(records) - len(held):,} examples", f"{kept}: {len(held):,} on other photos"]
 
 
 def held_out_file(out: Path) -> Path:

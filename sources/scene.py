@@ -9,10 +9,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from PIL import ExifTags, Image
+from PIL import Image
 
 from common.errors import UserError
-from common.images import check_size
+from common.images import check_size, turn_of
 from data import Object, Triplet
 
 BRIEFLY = "Answer with a single word or phrase."
@@ -96,7 +96,7 @@ def measure(path: str) -> tuple[int, int] | str:
         with Image.open(path) as image:
             check_size(path, image.size)
             # The sources' boxes are on the stored pixels, and ours on the image as a viewer turns it.
-            turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9)
+            turned = "exif" in image.info and turn_of(image) is not None
             return "image stored turned" if turned else image.size
     except FileNotFoundError:
         return "no image"

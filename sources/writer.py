@@ -1,7 +1,7 @@
 """Questions written by a model, as in the paper (Appendix B), through any OpenAI-compatible server.
 
 Each reply is saved as it arrives, under a digest of its request, so a second run pays only for what the first did not
-finish. The key comes from WRITER_API_KEY alone: OPENAI_API_KEY is not for whatever server --writer names.
+finish. The key comes from WRITER_API_KEY alone: nothing in OPENAI_* is meant for whatever server --writer names.
 """
 
 import base64
@@ -12,7 +12,9 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from io import BytesIO
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,9 @@ from sources.scene import Asked, Drop, Job, Scene
 from sources.templates import fits, overlaps
 
 LONGEST_SIDE, RETRIES = 1024, 8
+MOST_FAILURES, MOST_UNUSABLE = 3, 30  # in a row: requests that bring no reply, and replies that are not the JSON
+SHORTEST_SECRET = 8  # a shorter key is a placeholder such as "x", and its letters in a reply are no echo of it
+NOT_JSON = "a reply that is not the JSON asked for"
 PROMPT = """\
 Write one question about this photo, to teach a model to reason about how objects relate.
 Its scene graph is below. A box is [x_min, y_min, x_max, y_max], in thousandths of the photo's width and height.
@@ -57,22 +62,36 @@ def request(scene: Scene) -> list[dict[str, Any]]:
         for id, o in scene.objects.items()
     ]
     image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+    image.info.clear()  # or the photo's comment would be sent with it
     image.save(stored, "JPEG", quality=90)
     url = "data:image/jpeg;base64," + base64.b64encode(stored.getvalue()).decode()
     text = PROMPT + json.dumps({"objects": objects, "relations": scene.relations})
     return [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": text}]
 
 
+def last_object(reply: str) -> Any:
+    """The last JSON object with a status. A model may think aloud first, with braces of its own."""
+    reply = reply.rpartition("</think>")[2]
+    for start in reversed([i for i, character in enumerate(reply) if character == "{"]):
+        with suppress(ValueError, RecursionError):
+            found, _ = json.JSONDecoder().raw_decode(reply, start)
+            if "status" in found:
+                return found
+    return None
+
+
 def check(reply: str, scene: Scene, model: str) -> Asked:
     """The question in a reply, if the graph bears it out."""
     try:
-        written = json.loads(reply[reply.index("{") : reply.rindex("}") + 1])
+        written = last_object(reply)
         if written["status"] != "ok":
             raise Drop("the writer declined")
         question, answer = written["question"].strip(), written["answer"].strip()
         targets: list[Triplet] = list(dict.fromkeys((str(s), str(r), str(o)) for s, r, o in written["targets"]))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise Drop("a reply that is not the JSON asked for") from None
+        raise Drop(NOT_JSON) from None
+    if "<key>" in question + answer:
+        raise Drop("a reply that repeats the key")
     facts = {*scene.relations, *((id, HAS_ATTRIBUTE, a) for id, o in scene.objects.items() for a in o.attributes)}
     if not question or not targets or not facts.issuperset(targets):
         raise Drop("a reply whose targets are not in the graph")
@@ -99,36 +118,80 @@ def check(reply: str, scene: Scene, model: str) -> Asked:
     return Asked(f"{scene.id}-w", scene, question, answer, anchors, targets, writer=model)
 
 
+class NoReply(Drop):
+    """The server refused one request, or answered it with nothing. That is not saved, so a rerun asks again."""
+
+
 class Writer:
     def __init__(self, url: str, model: str, saved: Path, jobs: int) -> None:
         self.key = os.environ.get("WRITER_API_KEY", "").strip()
-        self.client = openai.OpenAI(base_url=url, api_key=self.key or "none", max_retries=RETRIES)
-        self.model, self.saved, self.jobs, self.lock = model, saved, jobs, threading.Lock()
-        drop_torn_line(saved)
-        self.replies = {row.text("request"): row["reply"] for row in json_lines(saved)}
+        for name in [name for name in os.environ if name.startswith("OPENAI_")]:
+            del os.environ[name]  # the client would send the organisation, the project and headers of its own
+        http = openai.DefaultHttpxClient(follow_redirects=False)  # the photos go to this server, and to no other
+        self.client = openai.OpenAI(base_url=url, api_key=self.key or "none", max_retries=RETRIES, http_client=http)
+        self.model, self.saved, self.jobs = model, saved, jobs
+        self.lock, self.stopped = threading.Lock(), threading.Event()
+        self.replies: dict[str, str] = {}
+        self.failures = self.unusable = 0
+
+    def read_saved(self) -> None:
+        start = b'{"request": '
+        if self.saved.exists() and not start.startswith(self.saved.read_bytes()[: len(start)]):
+            raise UserError(f"{self.saved}: --writer keeps its replies there, but did not write it; give another --out")
+        drop_torn_line(self.saved)
+        self.replies = {row.text("request"): row["reply"] for row in json_lines(self.saved) if row["reply"].strip()}
 
     def without_key(self, text: str) -> str:
-        return text.replace(self.key, "<key>") if self.key else text
+        return text.replace(self.key, "<key>") if len(self.key) >= SHORTEST_SECRET else text
+
+    def stop(self, cause: str) -> UserError:
+        self.stopped.set()
+        return UserError(f"--writer: {cause}\nThe same command goes on from the replies in {self.saved}")
+
+    def send(self, messages: Any) -> str:
+        try:
+            choice = self.client.chat.completions.create(model=self.model, messages=messages).choices[0]
+            text = self.without_key(choice.message.content or "")
+        except openai.BadRequestError as error:  # perhaps for this one photo
+            raise NoReply(f"the server refused the request ({self.without_key(str(error)):.300})") from None
+        except (openai.OpenAIError, ValueError, TypeError, AttributeError, IndexError) as error:
+            raise self.stop(self.without_key(f"{type(error).__name__}: {error}")[:300]) from None
+        if not text.strip() or choice.finish_reason == "length":
+            raise NoReply("a reply that is empty or was cut short")
+        return text
 
     def reply(self, scene: Scene) -> str:
-        messages: Any = [{"role": "user", "content": request(scene)}]
+        messages = [{"role": "user", "content": request(scene)}]
         name = hashlib.sha256(json.dumps([self.model, messages]).encode()).hexdigest()
         if name in self.replies:
             return self.replies[name]
+        if self.stopped.is_set():
+            raise Drop("not sent")
         try:
-            answer = self.client.chat.completions.create(model=self.model, messages=messages)
-            text = self.without_key(answer.choices[0].message.content or "")
-        except openai.BadRequestError:
-            raise Drop("the server refused the request") from None
-        except (openai.OpenAIError, ValueError, TypeError, AttributeError, IndexError) as error:
-            cause = self.without_key(f"{type(error).__name__}: {error}")[:300]
-            raise UserError(f"--writer: {cause}\nThe same command goes on from the replies in {self.saved}") from None
+            text = self.send(messages)
+        except NoReply as reason:
+            with self.lock:
+                self.failures += 1
+                if self.failures >= MOST_FAILURES:
+                    raise self.stop(f"{MOST_FAILURES} times in a row, {reason}") from None
+            raise
         with self.lock, self.saved.open("a") as file:
             print(json.dumps({"request": name, "reply": text}), file=file)
+            self.failures = 0
+            self.unusable = 0 if last_object(text) else self.unusable + 1
+            if self.unusable >= MOST_UNUSABLE:
+                raise self.stop(f"{MOST_UNUSABLE} times in a row, {NOT_JSON}; the last was {text!r:.200}")
         return text
 
-    def write_questions(self, scenes: Iterable[Scene], job: Job) -> Iterator[Asked]:
-        """In the scenes' order, however the replies arrive."""
+    def write_questions(self, scenes: Iterable[Scene], job: Job, limit: int) -> Iterator[Asked]:
+        """About the first `limit` scenes that hold a fact, in their order, however the replies arrive."""
+
+        def with_facts() -> Iterator[Scene]:
+            for scene in scenes:
+                if scene.relations or any(thing.attributes for thing in scene.objects.values()):
+                    yield scene
+                else:
+                    job.counts["dropped: a graph with no fact"] += 1
 
         def take() -> Iterator[Asked]:
             scene, future = waiting.popleft()
@@ -137,13 +200,11 @@ class Writer:
             except Drop as reason:
                 job.counts[f"dropped: {reason}"] += 1
 
+        self.read_saved()
         waiting: deque[tuple[Scene, Future[str]]] = deque()
         pool = ThreadPoolExecutor(self.jobs)
         try:
-            for scene in scenes:
-                if not (scene.relations or any(thing.attributes for thing in scene.objects.values())):
-                    job.counts["dropped: a graph with no fact"] += 1
-                    continue
+            for scene in islice(with_facts(), limit):
                 waiting.append((scene, pool.submit(self.reply, scene)))
                 if len(waiting) >= 2 * self.jobs:
                     yield from take()

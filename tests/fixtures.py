@@ -3,7 +3,10 @@
 import gc
 import json
 import random
+import resource
 import shutil
+import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +21,8 @@ import train
 from backbones.backbone import Backbone
 from backbones.prompt import Prompter
 from common.corpus import Corpus
+from common.photos import Seen
+from common.split import held_out_examples
 from config import make_config
 from data import HAS_ATTRIBUTE
 from model import ReGuLaR, load_qwen
@@ -128,6 +133,49 @@ def base(request):
     return request.getfixturevalue(request.param)
 
 
+def split(corpus):
+    """The places of the examples that train.py would train on, and of those that it would hold out."""
+    held = held_out_examples(corpus, 500, Seen())
+    return [place for place in range(len(corpus)) if place not in held], held
+
+
+def photo(number, size=(96, 64)):
+    pixels = np.random.default_rng(number).integers(0, 256, (6, 6, 3), dtype=np.uint8)
+    return Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC)
+
+
+def put_on_hub(folder, name, hub):
+    """Into a cache of the hub's, as if it had been downloaded."""
+    repository = hub / f"models--{name.replace('/', '--')}"
+    shutil.copytree(folder, repository / "snapshots" / ("0" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("0" * 40)
+
+
+def train_until(step, *flags):
+    """Train, and press Ctrl-C during this step."""
+    schedule = train.schedule
+
+    def interrupt(now, *rest):
+        if now == step:
+            signal.raise_signal(signal.SIGINT)
+        return schedule(now, *rest)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match=f"saved at step {step}"):
+        patch.setattr(train, "schedule", interrupt)
+        call(train, *flags)
+
+
+@contextmanager
+def full_disk(after_bytes):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (after_bytes, limits[1]))  # a write past this fails as on a full disk
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
 def write_lines(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
@@ -174,7 +222,8 @@ def poisoned(qwen, examples, tmp_path):
 def make_loader(base, examples, **settings):
     config = make_config({"preset": "toy", "min_visual_tokens": 4, "max_visual_tokens": 24, "workers": 0} | settings)
     prompter = Prompter(base, config.mode, config.min_visual_tokens, config.max_visual_tokens)
-    return Loader(Corpus(examples), prompter, RELATIONS, config)
+    corpus = Corpus(examples)
+    return Loader(corpus, prompter, RELATIONS, held_out_examples(corpus, config.held_out, Seen()), config)
 
 
 def make_model(base, T, checkpointing=False, dtype=torch.float32):

@@ -91,6 +91,11 @@ def test_the_study_tunes_each_mode_alike_and_goes_on_where_it_stopped(tmp_path, 
     assert all(run["--lr"] == (max if run.get("--mode") == "sft" else min)(ablate.RATES) for run in runs[12:])
     with pytest.raises(UserError, match="holds runs of --steps 1600"):
         call(ablate, "--out", tmp_path, "--steps", 5)
+    monkeypatch.setattr(ablate, "STUDIED_CODE", ["losses.py"])  # as if a file had been edited
+    with pytest.raises(UserError, match="holds runs of other code"):
+        call(ablate, "--out", tmp_path)
+    with pytest.raises(UserError, match="holds other files"):
+        call(ablate, "--out", runs[0]["--out"])
 
 
 def test_the_report_by_hand(tmp_path):

@@ -129,6 +129,7 @@ def test_vlmevalkits_cells(tmp_path, suffix):
     [
         ({"answer": "C"}, "is not one of two or more options"),
         ({"index": 1}, "also at .*line 2"),
+        ({"image": ""}, "is empty, though other rows have one"),
         ({"image": "7"}, "no row of that index"),
         ({"image": "A" * 65}, "not base64"),
         ({"image": "[" + "A" * 70 + "]"}, "not a list"),
@@ -149,6 +150,12 @@ def test_any_line_end_and_a_byte_order_mark_read_alike_and_other_encodings_are_r
     path.write_bytes(text.encode("cp1252"))
     with pytest.raises(UserError, match="line 2: not UTF-8"):
         benchmarks.read("tsv", path, images=True)
+
+
+def test_mmvps_misspelled_header_is_read(tmp_path):
+    table = write_all(tmp_path) / "mmvp/Questions.csv"
+    table.write_text(table.read_text().replace("Index", "lndex"))
+    assert [question.id for question in benchmarks.read("mmvp", table.parent, images=True)] == ["1", "2"]
 
 
 def test_a_wrong_folder_names_the_file_that_was_expected(tmp_path):
@@ -176,6 +183,7 @@ def test_all_six_from_a_local_copy_of_the_hub(qwen, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     out, _ = finish(launch("eval.py", "--checkpoint", qwen, "--benchmark", "all", "--max-new-tokens", 2, cwd=tmp_path))
     assert out.count("PARTIAL, 2 of") == 6 and out.endswith("none: partial\n")
+    assert f"revision: MMVP/MMVP@{'0' * 40}" in out
 
 
 def test_the_mean_is_of_whole_runs_only(qwen, tmp_path, monkeypatch, capsys):
@@ -184,8 +192,8 @@ def test_the_mean_is_of_whole_runs_only(qwen, tmp_path, monkeypatch, capsys):
         monkeypatch.setitem(benchmarks.BENCHMARKS, name, benchmark._replace(size=2))
     call(evaluate, *flags, "--max-new-tokens", 1, "--json")
     capsys.readouterr()
-    for path in (tmp_path / "out").glob("*-mmvp-*.jsonl"):
-        write_lines(path, [record | {"right": True} for record in read_lines(path)])
+    for path in (tmp_path / "out").glob("*-mmvp-*.jsonl"):  # as if an interrupted evaluation had got these right
+        write_lines(path.with_suffix(".unfinished"), [record | {"right": True} for record in read_lines(path)])
     call(evaluate, *flags, "--max-new-tokens", 1, "--json")
     result = json.loads(capsys.readouterr().out)
     accuracies = [one["accuracy"] for one in result["benchmarks"].values()]
@@ -222,11 +230,15 @@ def test_blinks_published_scores(scored, model, official, right):
 
 @needs_samples
 @pytest.mark.parametrize(
-    ("model", "scores"), [("13b", [58.0442, 28.6127, 28.1319]), ("8b", [52.2608, 22.2543, 20.6593])]
+    ("model", "scores", "misread"), [("13b", [58.0442, 28.6127, 28.1319], 1), ("8b", [52.2608, 22.2543, 20.6593], 3)]
 )
-def test_hallusionbenchs_published_scores(scored, model, scores):
+def test_hallusionbenchs_published_scores(scored, model, scores, misread):
     saved = read_lines(REAL / f"hallusionbench/outputs/vila_{model}_HallusionBench.jsonl")
-    result = scored("hallusionbench", REAL / "hallusionbench", {row["index"]: row["prediction"] for row in saved})
+    # The publishers' rule cannot read "Yes, ... with no potatoes present." Those replies are blanked, as they did.
+    unknown = {row["index"] for row in saved if row["extracted"] == "Unknown" and row["prediction"].startswith("Yes,")}
+    assert len(unknown) == misread
+    replies = {row["index"]: "" if row["index"] in unknown else row["prediction"] for row in saved}
+    result = scored("hallusionbench", REAL / "hallusionbench", replies)
     assert [result[name] for name in ("aAcc", "fAcc", "qAcc")] == scores
     assert [result["counts"][name] for name in ("aAcc", "fAcc", "qAcc")] == [951, 346, 455]
     assert result["partial"] and len(result["missing"]) == 178

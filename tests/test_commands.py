@@ -5,6 +5,7 @@ import math
 import random
 import re
 import shutil
+import time
 from collections import Counter
 
 import numpy as np
@@ -39,8 +40,14 @@ def test_infer_takes_the_latest_run_that_is_not_a_toy(run, tmp_path, monkeypatch
         call(infer, "--question", "?")
     for name, finished in (("older", True), ("newer", True), ("running", False)):
         record = json.loads((shutil.copytree(run, tmp_path / "out" / name) / "run.json").read_text())
-        record["settings"]["preset"], record["finished"] = "small", finished
+        record["settings"]["preset"] = "small"
+        record |= {"finished": finished, "name": name, "time": time.time()}
         (tmp_path / "out" / name / "run.json").write_text(json.dumps(record))
+    for original, copy in (("older", "backup"), ("newer", "a-copy"), ("newer", "z-copy")):
+        shutil.copytree(f"out/{original}", f"out/{copy}", copy_function=shutil.copy)
+    for name, text in (("other-tool", '{"loss": 1}'), ("a-list", "[]"), ("broken", "{"), ("later", '{"format": 9}')):
+        (tmp_path / "out" / name).mkdir()
+        (tmp_path / "out" / name / "run.json").write_text(text)
     call(infer, "--question", "?", "--max-new-tokens", 1)
     assert "using out/newer" in capsys.readouterr().err
 
@@ -58,6 +65,13 @@ def test_the_probe_never_replaces_an_input_image(run, examples):
     image = examples.with_name("0-0.png")
     with pytest.raises(UserError, match="not one of the images"):
         call(infer, "--checkpoint", run, "--question", "?", "--image", image, "--probe", image)
+
+
+@pytest.mark.parametrize("flags", ["--question b", "--checkpoint a --checkpoint b", "--latent-steps 1000"])
+def test_a_flag_that_would_be_lost_or_is_past_its_limit_is_refused(flags, capsys):
+    with pytest.raises(SystemExit):
+        call(infer, "--question", "a", *flags.split())
+    assert flags.split()[0] in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_a_mistake_ends_in_one_line(tmp_path):

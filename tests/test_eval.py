@@ -113,13 +113,54 @@ def prompts_read(monkeypatch):
     return sizes
 
 
-def test_a_killed_run_goes_on_where_it_stopped(scores, prompts_read):
+def test_a_killed_run_goes_on_where_it_stopped_and_a_finished_one_is_never_reused(scores, prompts_read):
     path = Path(scores("--intervene", "swap")["predictions"])
     complete = path.read_text()
-    path.write_text("".join(complete.splitlines(keepends=True)[:20]) + '{"id": "e20", "predic')
+    path.rename(unfinished := path.with_suffix(".unfinished"))
+    unfinished.write_text("".join(complete.splitlines(keepends=True)[:20]) + '{"id": "e20", "predic')
     prompts_read.clear()
     scores("--intervene", "swap")
     assert (sum(prompts_read), path.read_text()) == (23 + 3, complete)  # all for their steps, and three to answer
+
+    path.write_text(edited := complete.replace("false", "true"))
+    again = scores("--intervene", "swap")
+    assert (again["accuracy"], Path(again["predictions"]).read_text(), path.read_text()) == (0, complete, edited)
+
+
+def test_edited_code_does_not_finish_the_old_codes_evaluation(run, examples, tmp_path):
+    code = shutil.copytree(ROOT, tmp_path / "code", ignore=shutil.ignore_patterns(".*", "out", "data", "docs"))
+    flags = "--checkpoint", run, "--data", examples, "--max-new-tokens", 4, "--limit", 4, "--json", "--out", tmp_path
+    before = Path(json.loads(finish(fork(code / "eval.py", *flags))[0])["predictions"])
+    shutil.copy(before, before.with_suffix(".unfinished"))
+    (code / "model.py").write_text((code / "model.py").read_text().replace("z = [h]", "z = [0 * h]"))
+    after = json.loads(finish(fork(code / "eval.py", *flags))[0])["predictions"]
+    assert [old["prediction"] for old in read_lines(before)] != [new["prediction"] for new in read_lines(after)]
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "right", "wrong"),
+    [
+        ("Which?\n(A) cat\n(B) dog\nAnswer with the letter.", "B", ["Answer: B", "dog", "(b)"], ["A", "cat"]),
+        ("Which?\nA. cat\nB. dog", "(B)", ["It is B", "B. dog"], ["A. cat"]),
+        ("Which? (a) cat (b) dog", "a", ["A cat is there.", "A"], ["A dog."]),
+        ("Is it red?", "Yes", ["Yes, it is."], ["No.", "Yes and no"]),
+        ("What is it?", "a dog", ["<answer>Dog</answer>", "The answer is dog.", "\\boxed{dog}"], ["a hot dog"]),
+        ("Which vitamin?", "B", ["b"], ["B+"]),
+    ],
+)
+def test_examples_are_read_as_benchmarks_are(tmp_path, capsys, question, answer, right, wrong):
+    replies = [{"id": i, "prediction": reply} for i, reply in enumerate(right + wrong)]
+    asked = [{"id": i, "images": [], "question": question, "answer": answer} for i in range(len(replies))]
+    files = write_lines(tmp_path / "asked.jsonl", asked), write_lines(tmp_path / "replies.jsonl", replies)
+    for limit, expected in ((len(right), 100), (len(replies), 100 * len(right) / len(replies))):
+        call(evaluate, "--data", files[0], "--predictions", files[1], "--limit", limit, "--json")
+        assert json.loads(capsys.readouterr().out)["accuracy"] == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_score_on_photos_that_were_trained_on_says_so(run, scores, tmp_path, capsys):
+    held_out = {record["id"] for record in read_lines(run / "held_out.jsonl")}
+    assert set(scores()["trained_on"]) == {f"e{i}" for i in range(23)} - held_out
+    assert scores("--data", run / "held_out.jsonl")["trained_on"] == []
 
 
 def test_the_interventions_share_one_pass_over_a_prompt_and_an_image_is_decoded_once(scores, prompts_read, monkeypatch):
@@ -147,10 +188,12 @@ def test_nothing_else_reuses_saved_replies(run, examples, scores, tmp_path):
     weights = {key: w + (key == "lm_head.weight") for key, w in load_file(copy / "model.safetensors").items()}
     save_file(weights, copy / "model.safetensors")
     names.append(name())
+    (copy / "relations.json").write_text('["has attribute", "under", "on"]')
+    names.append(name())
     data.write_text(data.read_text().replace("the cup", "the mug"))
     names.append(name())
     Image.open(data.with_name("0-0.png")).rotate(180).save(data.with_name("0-0.png"))
-    assert len({*names, name()}) == 7
+    assert len({*names, name()}) == 8
 
 
 def test_feeding_a_model_its_own_steps_changes_nothing(run, examples):
@@ -199,7 +242,7 @@ def test_the_sheet(qwen, run, examples, scores, tmp_path):
     for checkpoint in (run, qwen):
         scores("--limit", 2, "--sheet", tmp_path / "sheet.png", checkpoint=checkpoint)
         assert np.asarray(Image.open(tmp_path / "sheet.png")).std() > 10
-    with pytest.raises(UserError, match="not one of the images"):
+    with pytest.raises(UserError, match="will not replace it"):
         scores("--sheet", examples.with_name("0-0.png"))
 
 

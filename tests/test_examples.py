@@ -16,7 +16,7 @@ from common.errors import UserError
 from common.examples import parse_example
 from common.images import open_image
 from data import named
-from tests.fixtures import make_loader, write_lines
+from tests.fixtures import make_loader, photo, split, write_lines
 
 CUP = {"id": "a", "name": "cup", "box": [40, 10, 90, 70], "attributes": ["red", "small"]}
 TABLE = {"id": "b", "name": "coffee table", "box": [0, 60, 200, 150]}
@@ -55,6 +55,29 @@ def parse(**changes):
 )
 def test_targets_are_derived_from_anchors(question, answer, targets):
     assert parse(question=question, answer=answer).targets == targets
+
+
+@pytest.mark.parametrize(
+    ("name", "question", "is_anchor"),
+    [
+        ("coffee_cup", "Where is the coffee cup?", True),
+        ("coffee cup", "Where is the coffee_cup?", True),
+        ("杯子", "杯子在什么上面？", True),
+        ("コップ", "コップはどこですか", True),
+        ("컵", "컵은 어디에 있습니까?", True),
+        ("cup", "这个cup在哪里？", True),
+        ("दिन", "दिन कहाँ है?", True),
+        ("दिन", "दान कहाँ है?", False),
+        ("杯子", "桌子在哪里？", False),
+    ],
+)
+def test_a_name_is_found_in_any_script(name, question, is_anchor):
+    example = parse(objects=[CUP | {"name": name}, TABLE], relations=[["a", "on", "b"]], question=question, answer="?")
+    assert bool(example.targets) == is_anchor
+
+
+def test_other_words_for_relations_are_the_users_own_beside_real_ones():
+    assert parse(triplets=["mine"]).targets == parse().targets
 
 
 def test_of_several_edges_the_one_between_two_anchors_is_meant():
@@ -101,6 +124,13 @@ def test_a_longer_name_hides_its_parts():
         ({"answer": None}, 'no "answer"'),
         ({"question": "\ud83d"}, "half of a Unicode character"),
         ({"target": []}, 'did you mean "targets"'),
+        ({"Photos": ["coco:1"]}, 'did you mean "photos"'),
+        ({"Kind": "colour"}, 'did you mean "kind"'),
+        ({"relations": None, "relationships": [["a", "on", "b"]]}, 'did you mean "relations"'),
+        ({"relations": None, "Triplets": [["a", "on", "b"]]}, 'did you mean "relations"'),
+        ({"relations": None, "scene_graph": {"a": "b"}}, 'did you mean "relations"'),
+        ({"relations": None, "objects": [CUP | {"relations": [{"name": "on"}]}]}, 'belong beside "objects"'),
+        ({"images": ["photos\\cup.png"]}, "write its path with /"),
         ({"targets": [["a", "on", "z"]]}, "unknown id 'z'"),
         ({"relations": [["a", "on"]]}, r"\[subject, relation, object\]"),
         ({"objects": [CUP, CUP]}, "two objects"),
@@ -141,10 +171,10 @@ def test_a_cut_off_or_oversized_image_is_found_by_the_check(file):
 
 def test_the_check_is_kept_until_the_file_or_an_image_changes(file, monkeypatch):
     checks, check = [], corpus.check
-    monkeypatch.setattr(corpus, "check", lambda path: (checks.append(path), check(path))[1])
+    monkeypatch.setattr(corpus, "check", lambda *given: (checks.append(given), check(*given))[1])
     write_lines(file, [EXAMPLE])
     first, second = Corpus(file), Corpus(file)
-    assert (len(checks), vars(first)) == (1, vars(second))
+    assert (len(checks), first.entries, first.images) == (1, second.entries, second.images)
     write_lines(file, [EXAMPLE | {"answer": "the floor"}])
     assert Corpus(file)[0].answer == "the floor"
     with pytest.raises(UserError, match="changed while it was in use"):
@@ -160,8 +190,8 @@ def test_no_image_is_on_both_sides_of_the_split_even_as_a_copy(tmp_path):
         Image.new("RGB", (8, 8), (i, 0, 0)).save(tmp_path / f"{i}.png")
         shutil.copy(tmp_path / f"{i}.png", tmp_path / f"{i}.copy.png")
     images = [[f"{i}{rng.choice(['', '.copy'])}.png" for i in rng.choice(150, n)] for n in [0, 1, 1, 1, 2] * 40]
-    records = [{"id": i, "images": names, "question": "?", "answer": "a"} for i, names in enumerate(images)]
-    train, held = Corpus(write_lines(tmp_path / "e.jsonl", records)).split(500)
+    records = [{"id": i, "images": names, "question": f"{i}?", "answer": "a"} for i, names in enumerate(images)]
+    train, held = split(Corpus(write_lines(tmp_path / "e.jsonl", records)))
     assert sorted(train + held) == list(range(200)) and len(held) == 40
     seen, unseen = ({name.split(".")[0] for i in side for name in images[i]} for side in (train, held))
     assert unseen and not seen & unseen
@@ -173,7 +203,7 @@ def test_examples_that_name_one_photo_are_held_out_together(tmp_path):
     records = [
         {"id": i, "images": [f"{i}.png"], "question": "?", "answer": "a", "photos": [i % 25]} for i in range(100)
     ]
-    train, held = Corpus(write_lines(tmp_path / "e.jsonl", records)).split(500)
+    train, held = split(Corpus(write_lines(tmp_path / "e.jsonl", records)))
     assert len(held) == 20 and not {i % 25 for i in train} & {i % 25 for i in held}
 
 
@@ -208,11 +238,50 @@ def test_exif_rotation_gives_the_upright_image(tmp_path, orientation):
         ("CMYK", (0, 255, 255, 0), "x.jpg", {}, (255, 0, 0)),
         ("I;16", 100 * 257, "x.png", {}, (100, 100, 100)),
         ("I;16B", 100 * 257, "x.tif", {}, (100, 100, 100)),
+        ("F", 0.4, "x.tif", {}, (102, 102, 102)),
+        ("F", 100.0, "x.tif", {}, (100, 100, 100)),
+        ("I", 100, "x.tif", {}, (100, 100, 100)),
+        ("LAB", (128, 128, 128), "x.tif", {}, (119, 119, 119)),
+        ("L", 77, "x.png", {"exif": b"Exif\0\0not a tiff header"}, (77, 77, 77)),
+        ("L", 77, "x.jpg", {"exif": b"Exif\0\0not a tiff header", "dpi": (72, 72)}, (77, 77, 77)),
     ],
 )
 def test_colours_come_out_as_a_viewer_shows_them(tmp_path, mode, stored, name, options, shown):
     Image.new(mode, (8, 8), stored).save(tmp_path / name, **options)
     assert open_image(tmp_path / name).getpixel((4, 4)) == pytest.approx(shown, abs=2)
+
+
+@pytest.mark.parametrize("entry", [struct.pack("<HHI4s", 282, 2, 3, b"72"), struct.pack("<HHII", 296, 4, 1, 70_000)])
+def test_a_turned_photo_with_a_mistyped_tag_is_upright(tmp_path, entry):
+    turned = struct.pack("<HHII", 274, 3, 1, 6)
+    Image.new("RGB", (60, 40)).save(
+        tmp_path / "x.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0\x02\0" + turned + entry + bytes(4)
+    )
+    assert open_image(tmp_path / "x.jpg").size == (40, 60)
+
+
+@pytest.mark.parametrize("value", [-1.0, 4000.0, float("nan")])
+def test_an_image_with_no_known_white_is_refused(tmp_path, value):
+    Image.new("F", (8, 8), value).save(tmp_path / "x.tif")
+    with pytest.raises(UserError, match="x.tif: its values run from"):
+        open_image(tmp_path / "x.tif")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp", "gif", "bmp"])
+def test_a_damaged_image_loads_or_is_refused_by_name(tmp_path, suffix):
+    rng, path, exif = np.random.default_rng(0), tmp_path / f"x.{suffix}", Image.Exif()
+    exif.update({0x0112: 6, 0x011A: 72})
+    photo(0, (24, 16)).save(path, exif=exif)
+    intact = np.frombuffer(path.read_bytes(), np.uint8)
+    for _ in range(100):
+        damaged = intact.copy()
+        damaged[rng.integers(0, 120, 2)] = rng.integers(0, 256, 2)
+        path.write_bytes(damaged.tobytes())
+        try:
+            assert open_image(path).mode == "RGB"
+        except UserError as error:
+            assert str(error).startswith(str(path)) and "\n" not in str(error)
 
 
 def test_cmyk_follows_its_colour_profile(tmp_path):

@@ -14,19 +14,15 @@ from PIL import Image
 import prepare
 from common.corpus import Corpus
 from common.errors import UserError
-from sources.copies import SAME, signature, stack
+from common.images import open_image
+from common.photos import ALIKE, Album, signatures, stack, thumbnail
 from sources.mix import make_multiple_choice, quotas
 from sources.options import Options
 from sources.scene import BRIEFLY
-from tests.fixtures import SHARED, needs_samples, read_lines, write_lines
+from tests.fixtures import SHARED, full_disk, needs_samples, photo, read_lines, split, write_lines
 from tests.launching import (
     call,
 )
-
-
-def photo(number, size=(96, 64)):
-    pixels = np.random.default_rng(number).integers(0, 256, (6, 6, 3), dtype=np.uint8)
-    return Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC)
 
 
 def example(source, number, answer="red", question="What color is the cup?", **more):
@@ -79,7 +75,7 @@ def test_no_photo_is_on_both_sides_in_any_source(data, seed):
     assert len(held) == 15 and not numbers(training) & numbers(held)
     corpus = Corpus(data / "train.jsonl")
     assert corpus.relations == ["on"]
-    first, second = (numbers(training[i] for i in side) for side in corpus.split(500))  # train.py's own split too
+    first, second = (numbers(training[i] for i in side) for side in split(corpus))  # train.py's own split too
     assert second and not first & second
     assert mixed(data, "--seed", seed) == [training, held]
 
@@ -110,6 +106,40 @@ def test_ones_own_file_is_taken_whole_and_never_replaced(data):
     (data / "mine.jsonl").replace(data / "train.jsonl")
     with pytest.raises(UserError, match="will not replace it"):
         mixed(data)
+
+
+@pytest.mark.parametrize("files", [["gqa", "vsr"], ["both"]], ids=["across files", "within a file"])
+def test_resized_copies_without_a_source_or_ids_stay_together(data, files):
+    bare = {
+        name: [r | {"source": ["x"], "photos": []} for r in read_lines(data / f"{name}.jsonl")]
+        for name in ("gqa", "vsr")
+    }
+    bare["both"] = bare["gqa"] + bare["vsr"]
+    training, held = mixed(data, *(write_lines(data / f"my-{name}.jsonl", bare[name]) for name in files))
+    assert len(held) >= 14 and not numbers(training) & numbers(held)
+
+
+def test_targets_are_found_before_relations_are_renamed(data):
+    record = example("gqa", 0)
+    record |= {"source": "mine", "question": "What is the cup beside?", "answer": "it", "targets": None}
+    record["relations"] = [["a", "beside", "b"], ["a", "on", "b"]]
+    (training,), _ = mixed(data, write_lines(data / "mine.jsonl", [record]))
+    assert training["targets"] == [["a", "next to", "b"]]
+
+
+def test_the_files_whose_ids_collide_are_named(data):
+    files = [write_lines(data / f"{name}.jsonl", [example("gqa", 0) | {"source": name}]) for name in "ab"]
+    with pytest.raises(UserError, match="'gqa-0' is in .*a.jsonl and in .*b.jsonl"):
+        mixed(data, *files)
+
+
+def test_a_disk_that_fills_at_any_write_leaves_the_old_pair(data):
+    before, size = mixed(data), (data / "train.jsonl").stat().st_size
+    for room in (100, size // 2, size - 200):
+        with full_disk(room), pytest.raises(OSError):
+            call(prepare, "mix", "--seed", 1)
+        assert [read_lines(data / name) for name in ("train.jsonl", "train_held_out.jsonl")] == before
+    assert not list(data.glob(".*.partial")) and mixed(data, "--seed", 1) != before
 
 
 def test_lettered_options_hold_the_answer_once_in_any_place():
@@ -154,7 +184,9 @@ def test_real_photos_match_their_small_copies_and_not_each_other():
         return stored
 
     paths = sorted((SHARED / "sources/gqa/images").iterdir())
-    alike = stack(map(signature, paths)) @ stack(signature(copy(path)) for path in paths).T
+    originals, copies = (stack(thumbnail(open_image(s)) for s in sources) for sources in (paths, map(copy, paths)))
+    alike = signatures(originals) @ signatures(copies).T
     others = (alike - 2 * np.eye(len(paths))).max()
     print(alike.diagonal().min(), others)
-    assert others < SAME <= alike.diagonal().min()
+    assert others < ALIKE <= alike.diagonal().min()
+    assert Album(originals).copies_of(copies) == list(range(len(paths)))

@@ -5,13 +5,16 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from safetensors.torch import load_file, save_file
 from scipy import ndimage
 
+import eval as evaluate
 import infer
 import prepare
 import runs
 from ask import LatentSteps, ask_one, read_steps
+from common.errors import UserError
 from evaluation.pictures import Probe, draw_sheet
 from tests.fixtures import write_lines
 from tests.launching import call
@@ -74,3 +77,29 @@ def test_the_sheet_of_examples_draws_a_box_where_it_is(tmp_path):
     rows, columns = np.nonzero(panel < -100)
     edges = columns.min() / panel.shape[1], columns.max() / panel.shape[1], rows.max() / panel.shape[0]
     assert edges == pytest.approx((180 / 300, 270 / 300, 100 / 200), abs=0.02)
+
+
+@pytest.mark.parametrize("command", ["scene", "show", "probe", "sheet"])
+def test_a_picture_replaces_only_its_own_kind_as_it_was_drawn(run, examples, tmp_path, command):
+    model = "--checkpoint", run, "--max-new-tokens", 1, "--latent-steps", 1
+    words = {
+        "scene": (prepare, "scene", "--out"),
+        "show": (prepare, "show", examples, "--out"),
+        "probe": (infer, *model, "--question", "?", "--image", examples.with_name("0-0.png"), "--probe"),
+        "sheet": (evaluate, *model, "--limit", 1, "--out", tmp_path, "--sheet"),
+    }[command]
+    call(*words, ours := tmp_path / "ours.png")
+    call(*words, ours)
+
+    with Image.open(ours) as drawn:  # drawn over in an editor that keeps the file's notes
+        drawn.putpixel((0, 0), (1, 2, 3))
+        (notes := PngInfo()).add_text("ReGuLaR", drawn.info["ReGuLaR"])
+        drawn.save(tmp_path / "edited.png", pnginfo=notes)
+    Image.new("RGB", (9, 9)).save(tmp_path / "photo.png")
+    for name in ("text.png", "examples.jsonl"):
+        (tmp_path / name).write_text("mine")
+    for path in (tmp_path / name for name in ("edited.png", "photo.png", "text.png", "examples.jsonl")):
+        before = path.read_bytes()
+        with pytest.raises(UserError, match=path.name):
+            call(*words, path)
+        assert path.read_bytes() == before

@@ -12,7 +12,8 @@ import torch
 
 import eval as evaluate
 import train
-from tests.fixtures import metrics_of, read_lines, tiny_flags, weights_of
+from common.errors import UserError
+from tests.fixtures import metrics_of, photo, read_lines, tiny_flags, weights_of, write_awkward_examples, write_lines
 from tests.launching import ROOT, call, finish, fork, interrupt
 
 FORMAT_1 = "ed1845e"
@@ -39,6 +40,7 @@ def test_a_finished_run_and_its_predictions(released, qwen, examples, tmp_path, 
     after = json.loads(capsys.readouterr().out)["conditions"]
     for old, new in zip(before, after, strict=True):
         for stored, fresh in zip(read_lines(old["predictions"]), read_lines(new["predictions"]), strict=True):
+            del stored["read"]  # the rules for reading a reply may improve
             assert stored.items() <= fresh.items()
     assert before[0]["grounding"] == after[0]["grounding"]
 
@@ -51,10 +53,25 @@ def test_a_finished_run_and_its_predictions(released, qwen, examples, tmp_path, 
 
     call(train, *tiny_flags(qwen, examples), "--model", run, "--lr", 0, "--regformer-lr", 0, "--out", tmp_path / "next")
     torch.testing.assert_close(weights_of(tmp_path / "next"), weights_of(run), rtol=0, atol=0)
+    unseen, held_out = ({e["id"] for e in read_lines(r / "held_out.jsonl")} for r in (run, tmp_path / "next"))
+    assert held_out and held_out <= unseen
+
+    (run / "run.json").unlink()
+    with pytest.raises(UserError, match="no run.json"):
+        call(evaluate, *flags, tmp_path)
 
 
 @pytest.mark.parametrize("ranks", [0, 2], ids=["python", "deepspeed"])
-def test_an_interrupted_run_ends_as_it_would_have(released, qwen, examples, tmp_path, ranks):
+def test_an_interrupted_run_ends_as_it_would_have(released, qwen, tmp_path, ranks):
+    # These examples get other targets and another split in a new run, which would refuse one of their fields.
+    records = read_lines(write_awkward_examples(tmp_path))
+    for i, record in enumerate(records):
+        for name in record["images"]:
+            photo(i // 2, (90 + i, 70)).save(tmp_path / name)
+        if i % 4 == 0:
+            record["objects"][0]["name"] = "the_cup"
+            record |= {"relations": record.pop("targets"), "Kind": "mine"}
+    examples = write_lines(tmp_path / "examples.jsonl", records)
     ours, theirs = tmp_path / "ours", tmp_path / "theirs"
     flags = [*tiny_flags(qwen, examples), "--steps", 12 if ranks else 30, "--batch-size", 3]
     interrupt(fork(released / "train.py", *flags, "--out", ours, ranks=ranks), ours)
@@ -65,4 +82,5 @@ def test_an_interrupted_run_ends_as_it_would_have(released, qwen, examples, tmp_
     torch.testing.assert_close(weights_of(ours), weights_of(theirs), rtol=0, atol=1e-5)
     for new, old in zip(metrics_of(ours), metrics_of(theirs), strict=True):
         assert {name: new[name] for name in old} == pytest.approx(old, rel=1e-4)
+    call(evaluate, "--checkpoint", ours, "--max-new-tokens", 1, "--out", tmp_path)
     assert (ours / "held_out.jsonl").read_bytes() == (theirs / "held_out.jsonl").read_bytes()

@@ -21,6 +21,14 @@ PETS = {"A": "red cat", "B": "dog", "C": "dark red cat", "D": "None"}
         ("B", ["The answer is (B).", "The correct option is:\n\n(B) dog", "I choose B.", "B is correct.", "Option B"]),
         ("B", ["dog", "A dog.", "A dog is on the mat.", "A small one, I think. It is a dog.", "B. It is no red cat."]),
         ("B", ["(A) is wrong. The answer is B.", "The answer is B, because it barks.", "(A) red cat? No. Answer: B"]),
+        ("B", ["\\boxed{B}", 'The answer is "B".', "Answer: b", "It is B", '{"answer": "B"}', "B<|im_end|>"]),
+        ("B", ["Let me look.\nB", "The answer is\u00a0B", "Option A is a tempting one.\n<answer>B</answer>", "\uff22"]),
+        (
+            "B",
+            ["A red cat? \\boxed{\\text{B}}", "<answer>\\boxed{B}</answer>", "Answer: A <answer>dog</answer>", "`B`"],
+        ),
+        ("B", ["Option A is tempting. <answer>B</answer>", '```json\n{"why": "not (A)", "answer": "b"}\n```']),
+        (None, ["<answer>A</answer> <answer>B</answer>", "A <answer>E</answer>", "A\nB", "Answer: a bird"]),
         ("A", ["A", "a.", "A: red cat", "The answer is A.", "The answer is A because it purrs.", "It is a red cat."]),
         ("C", ["A dark red cat is there.", "Dark red cat", "Dark red cat, dark red cat"]),
         ("D", ["None", "none."]),
@@ -42,6 +50,8 @@ def test_a_choice_is_read_or_refused(letter, replies):
         (["Point A", "Point B"], "There is a point.", None),
         (["2", "12", "2.5"], "There are 12.", "B"),
         (["C#", "C++"], "C++", "B"),
+        (["C", "C#", "C++"], "It is written in C#.", "B"),
+        (["O+", "O-"], "The type is O-.", "B"),
         (["same", "same"], "same", None),
         (["yes", "no"], "No, it is behind.", "B"),
         (["yes", "no"], "Her eyes are shut.", None),
@@ -55,6 +65,28 @@ def test_an_option_is_known_by_its_text(options, reply, letter):
 def test_yes_and_no_are_whole_words():
     replies = ["Yes.", "no, it isn't", "not", "eyes", "I know nothing", "Yes and no", "a no-fly zone", ""]
     assert list(map(read_yes_no, replies)) == ["yes", "no", *[None] * 6]
+
+
+@pytest.mark.parametrize(
+    ("reply", "said"),
+    [
+        ("Yes, there is a salad, with no potatoes.", "yes"),
+        ("There is no way to tell.", None),
+        ("I cannot say yes.", None),
+        ("No one could tell.", None),
+        ("No it is not.", "no"),
+        ("Yes, it looks so at first. The answer is no.", "no"),
+        ("Yes, perhaps. <answer>No</answer>", "no"),
+        ("The lines differ, so no.", "no"),
+    ],
+)
+def test_yes_or_no_is_read_as_a_person_would(reply, said):
+    assert read_yes_no(reply) == said
+
+
+def test_an_interval_stays_within_0_and_100():
+    ends = [share([right] * n, list(map(str, range(n))))[2:] for n in range(1, 200) for right in (False, True)]
+    assert all(f"{low:.1f}" != "-0.0" and high <= 100 for low, high in ends)
 
 
 def test_only_what_follows_a_rationale_counts():
@@ -75,6 +107,15 @@ def test_only_what_follows_a_rationale_counts():
         ("3.5", "35", False),
         ("-1", "1", False),
         ("not red", "red", False),
+        ("C++", "C", False),
+        ("O+", "O-", False),
+        ("O-", "O", False),
+        (">5", "<5", False),
+        ("\N{MINUS SIGN}5", "5", False),
+        ("\N{MINUS SIGN}5", "-5", True),
+        ("दिन", "दान", False),
+        ("vitamin A", "vitamin", False),
+        ("1/2", "1:2", False),
     ],
 )
 def test_answers_match_apart_from_case_articles_and_punctuation(reply, answer, same):

@@ -84,14 +84,15 @@ def test_gqa_is_anchored_by_ids_or_else_by_name(gqa_root, capsys):
 
 def test_a_failed_conversion_says_why_and_keeps_the_old_file(gqa_root):
     out = gqa_root / "gqa.jsonl"
-    out.write_text('{"source": "gqa"}')
+    convert("gqa", gqa_root, out)
+    before = out.read_text()
     with pytest.raises(UserError, match="sceneGraphs.json: not found; the data set is at"):
         call(prepare, "gqa", "--root", gqa_root / "images", "--generate", "--out", out)
     questions = gqa_root / "val_balanced_questions.json"
     questions.write_text(questions.read_text()[:-50])
     with pytest.raises(UserError, match="val_balanced_questions.json: broken JSON"):
         call(prepare, "gqa", "--root", gqa_root, "--out", out)
-    assert out.read_text() == '{"source": "gqa"}'
+    assert out.read_text() == before
 
 
 @pytest.mark.parametrize(
@@ -102,6 +103,34 @@ def test_an_odd_record_never_reaches_the_output(gqa_root, odd):
     questions = json.loads(file.read_text())
     file.write_text(json.dumps(questions | {"01": questions["01"] | odd}))
     assert [e.id for e in convert("gqa", gqa_root, gqa_root / "out.jsonl")][-2:] == ["gqa-02", "gqa-03"]
+
+
+@pytest.mark.parametrize(
+    "edit", [lambda text: text + text[: text.index("\n") + 1], lambda text: text.replace("desk", "bed")]
+)
+def test_a_converter_replaces_its_own_output_but_not_once_it_is_edited(gqa_root, edit):
+    out = gqa_root / "gqa.jsonl"
+    assert len(convert("gqa", gqa_root, out)) > len(convert("gqa", gqa_root, out, "--limit", 1))
+    out.write_text(edited := edit(out.read_text()))
+    with pytest.raises(UserError, match="will not replace it"):
+        convert("gqa", gqa_root, out)
+    assert out.read_text() == edited
+
+
+def test_per_scene_is_refused_where_it_would_do_nothing(gqa_root):
+    with pytest.raises(UserError, match="--per-scene is for questions from templates"):
+        convert("gqa", gqa_root, gqa_root / "gqa.jsonl", "--per-scene", 3)
+
+
+def test_mgroundings_archives_may_stay_as_they_unpack(tmp_path):
+    for name in "ab":
+        blank(tmp_path / f"home/someone/work/MGrounding-630k/Group_Grounding/{name}.jpg")
+    turns = "Find <|object_ref_start|>a cat<|object_ref_end|>.", "Image-2: <|box_start|>(0,0),(500,500)<|box_end|>"
+    record = {"images": [f"./MGrounding-630k/Group_Grounding/{name}.jpg" for name in "ab"]}
+    (tmp_path / "MGrounding-630k.json").write_text(
+        json.dumps([record | {"conversations": [{"value": t} for t in turns]}])
+    )
+    assert len(convert("mgrounding", tmp_path, tmp_path / "out.jsonl")) == 1
 
 
 def test_all_targets_is_the_papers_rule(gqa_root):

@@ -3,9 +3,7 @@
 import json
 import os
 import random
-import resource
 import shutil
-import signal
 import time
 from collections import Counter
 from pathlib import Path
@@ -21,10 +19,13 @@ import train
 from common.errors import UserError
 from config import Config, make_parser
 from tests.fixtures import (
+    full_disk,
     make_loader,
     make_model,
     metrics_of,
+    read_lines,
     tiny_flags,
+    train_until,
     weights_of,
     write_awkward_examples,
     write_lines,
@@ -70,6 +71,7 @@ def test_settings_that_follow_from_others():
         "--lr nan",
         "--batch-size 0",
         "--latent-steps 0",
+        "--latent-steps 1000",
         "--mode sft --latent-steps 4",
     ],
 )
@@ -147,6 +149,16 @@ def test_the_optimiser_gets_each_steps_learning_rates_and_a_clipped_gradient(qwe
     assert [("val_ans" in record) for record in metrics_of(tmp_path)] == [False, True, True]
 
 
+def test_validation_is_on_the_held_out_examples_and_training_on_the_others(qwen, examples, tmp_path):
+    still = [*tiny_flags(qwen, examples), "--mode", "sft", "--steps", 1, "--lr", 0]
+    call(train, *still, "--batch-size", 19, "--out", tmp_path / "split")
+    for name, data, count in (("held", tmp_path / "split/held_out.jsonl", 4), ("all", examples, 23)):
+        call(train, *still, "--data", data, "--held-out", 0, "--batch-size", count, "--out", tmp_path / name)
+    (split,), (held,), (everything,) = (metrics_of(tmp_path / name) for name in ("split", "held", "all"))
+    assert split["val_ans"] == pytest.approx(held["ans"], rel=1e-5)
+    assert 19 * split["ans"] + 4 * split["val_ans"] == pytest.approx(23 * everything["ans"], rel=1e-5)
+
+
 def test_the_text_baseline_learns_the_targets_and_then_the_answer(qwen, examples):
     loader = make_loader(qwen, examples, mode="text")
     (micro,) = loader.micro_batches([5], "")
@@ -165,11 +177,27 @@ def test_a_run_without_deepspeed_never_imports_it_and_leaves_a_whole_folder(qwen
     folder = tmp_path / "out" / "toy"
     names = {path.name for path in folder.iterdir()}
     assert names >= {"config.json", "tokenizer.json", "regformer.safetensors", "held_out.jsonl", "curves.png"}
-    assert "checkpoints" not in names and json.loads((folder / "run.json").read_text())["format"] == 1
+    assert "checkpoints" not in names and json.loads((folder / "run.json").read_text())["format"] == 2
     assert [("val_ans" in record) for record in metrics_of(folder)] == [False, False, True]
     assert {name for name in weights_of(folder) if "regformer" not in name} == weights_of(qwen).keys()
     # As in Qwen's own files, which predate transformers' `model.language_model` and `model.visual`.
     assert {"model/model.layers.0.mlp.up_proj.weight", "model/visual.merger.ln_q.weight"} <= weights_of(folder).keys()
+
+
+def test_a_run_says_how_much_is_supervised_and_refuses_if_nothing_is(qwen, examples, tmp_path, capsys):
+    flags = [*tiny_flags(qwen, examples), "--steps", 1, "--held-out", 0]
+    call(train, *flags, "--assign", "ordered", "--latent-steps", 2, "--out", tmp_path / "some")
+    said = capsys.readouterr().err
+    assert "12 of them have targets (52.2%)" in said and "4 have more targets than latent steps" in said
+    assert f"{tmp_path}/some/examples.png" in said and (tmp_path / "some/examples.png").exists()
+
+    bare = [record | {"targets": []} for record in read_lines(examples)]
+    flags += ["--data", write_lines(examples.with_name("bare.jsonl"), bare), "--out", tmp_path / "none"]
+    for mode in ("regular", "text"):
+        with pytest.raises(UserError, match="has a target.*--mode sft.*--lambda-rel 0 --lambda-attn 0"):
+            call(train, *flags, "--mode", mode)
+    call(train, *flags, "--lambda-rel", 0, "--lambda-attn", 0)
+    assert runs.load(str(tmp_path / "none"), probe=True)[0].regformer is None  # an untrained one would show nonsense
 
 
 def test_a_new_run_overwrites_nothing(qwen, examples, tmp_path, monkeypatch):
@@ -190,7 +218,7 @@ def test_a_new_run_overwrites_nothing(qwen, examples, tmp_path, monkeypatch):
 def test_bad_data_is_found_before_the_model_is_touched_and_leaves_no_folder(tmp_path):
     write_lines(tmp_path / "bad.jsonl", [{"id": 1}])
     with pytest.raises(UserError, match="bad.jsonl, line 1"):
-        call(train, "--data", tmp_path / "bad.jsonl", "--model", tmp_path / "no-model", "--out", tmp_path / "run")
+        call(train, "--data", tmp_path / "bad.jsonl", "--model", tmp_path, "--out", tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 
@@ -209,23 +237,9 @@ def test_going_on_from_an_earlier_run_keeps_its_weights_and_adds_relations(qwen,
     assert runs.load(str(tmp_path / "second"))[0].T == 4
 
 
-def train_until(monkeypatch, step, *flags):
-    """Train, and press Ctrl-C during this step."""
-    schedule = train.schedule
-
-    def interrupt(now, *rest):
-        if now == step:
-            signal.raise_signal(signal.SIGINT)
-        return schedule(now, *rest)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=f"saved at step {step}"):
-        patch.setattr(train, "schedule", interrupt)
-        call(train, *flags)
-
-
-def test_resuming_names_what_changed(qwen, tmp_path, monkeypatch):
+def test_resuming_names_what_changed(qwen, tmp_path):
     examples, resume = write_awkward_examples(tmp_path), ["--resume", "--out", tmp_path / "run"]
-    train_until(monkeypatch, 1, *tiny_flags(qwen, examples), "--out", tmp_path / "run")
+    train_until(1, *tiny_flags(qwen, examples), "--out", tmp_path / "run")
     with pytest.raises(UserError, match="has not finished"):
         runs.load(str(tmp_path / "run"))
     with pytest.raises(UserError, match="--seed was 0 and is now 1; --lr was 0.001 and is now 0.5"):
@@ -241,17 +255,12 @@ def test_resuming_names_what_changed(qwen, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("save_every", "cause"), [(1, "could not save step 2"), (0, "could not write the model")])
-def test_a_full_disk_leaves_the_last_checkpoint_good(qwen, examples, tmp_path, monkeypatch, save_every, cause):
+def test_a_full_disk_leaves_the_last_checkpoint_good(qwen, examples, tmp_path, save_every, cause):
     flags, folder = tiny_flags(qwen, examples), tmp_path / "run"
     call(train, *flags, "--out", tmp_path / "whole")
-    train_until(monkeypatch, 1, *flags, "--out", folder)
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, limits[1]))  # a write past this fails as on a full disk
-    try:
-        with pytest.raises(UserError, match=cause):
-            call(train, "--resume", "--out", folder, "--save-every", save_every)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    train_until(1, *flags, "--out", folder)
+    with full_disk(300_000), pytest.raises(UserError, match=cause):
+        call(train, "--resume", "--out", folder, "--save-every", save_every)
     assert os.listdir(folder / "checkpoints") == ["step-1"]
     call(train, "--resume", "--out", folder)
     torch.testing.assert_close(weights_of(folder), weights_of(tmp_path / "whole"), rtol=0, atol=0)
@@ -291,15 +300,15 @@ def test_damaged_or_missing_weights_are_refused(qwen, tmp_path):
 
 
 def test_a_run_of_format_1_opens():
-    run = runs.Run.read_finished(ROOT / "tests/format-1")
+    run = runs.finished_run(ROOT / "tests/format-1")
     assert (run.config.mode, run.config.latent_steps, run.config.regformer_width) == ("regular", 4, 64)
     assert (run.config.head, run.config.visual_layer) == ("paper", 0)  # its run.json names neither
     assert run.relations == ["has attribute", "above", "below", "left of", "right of"]
 
 
 def test_a_run_from_a_later_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"format": 2}')
-    with pytest.raises(UserError, match="format 2"):
+    (tmp_path / "run.json").write_text('{"format": 3}')
+    with pytest.raises(UserError, match="format 3"):
         runs.load(str(tmp_path))
 
 

@@ -6,7 +6,7 @@ A scene is four shapes, each of its own kind and colour, that touch on a 3 x 3 g
 import json
 import random
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import IO, Any, NamedTuple
 
 from PIL import Image, ImageDraw
 
@@ -111,7 +111,7 @@ def questions(scene: list[Shape]) -> dict[str, list[dict[str, Any]]]:
     return asked
 
 
-def write_scene(file: TextIO, folder: Path, name: str, scene: list[Shape], chosen: list[dict[str, Any]]) -> None:
+def write_scene(file: IO[str], folder: Path, name: str, scene: list[Shape], chosen: list[dict[str, Any]]) -> None:
     image = f"images/{name}.png"
     draw_scene(scene).save(folder / image)
     objects = [{"id": s.id, "name": s.name, "box": s.box, "attributes": [s.color]} for s in scene]

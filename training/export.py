@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from backbones.folders import save_weights
 from backbones.prompt import Prompter
 from common import ranks
 from common.errors import UserError
@@ -36,10 +36,10 @@ def export(engine: Any, run: Run, prompter: Prompter) -> None:
 
     def write() -> None:
         try:
-            model.backbone.save(run.folder, backbone)
+            model.backbone.save(run.folder, backbone, run.carried())
             prompter.save(run.folder)
             if regformer:
-                save_file(regformer, run.regformer_file)
+                save_weights(regformer, run.regformer_file)
         except SafetensorError as error:
             raise UserError(f"{run.folder}: could not write the model ({error}); make room and --resume") from error
         for path in [*run.folder.iterdir(), run.folder]:

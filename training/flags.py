@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from backbones.folders import holds, local_folder
 from common.errors import UserError
 from config import FREE_ON_RESUME, TOY, Config, check, flag, given_settings, make_config
-from runs import RUNS, Run, default_dtype, recent_runs
+from runs import RUNS, Run, default_dtype, finished_run, latest_run
 
 
 class Plan(NamedTuple):
@@ -28,20 +29,22 @@ def read_flags(args: argparse.Namespace) -> Plan:
         given["dtype"] = default_dtype()
     if args.resume:
         run = run_to_resume(args.out, given)
-        return Plan(run.config, run.folder, earlier_run(run.config.model), run)
-    earlier = earlier_run(given.get("model", TOY))
+        # Going on from a checkpoint needs no earlier run: all that was trained is in the checkpoint.
+        is_needed = run.config.model != TOY and not any(run.folder.glob("checkpoints/step-*"))
+        return Plan(run.config, run.folder, finished_run(run.find("model")) if is_needed else None, run)
+    model = given.get("model", TOY)
+    earlier = None if model == TOY else finished_run(local_folder(model, weights=False))
     config = make_config({"dtype": default_dtype()} | given, earlier.config if earlier else None)
     return Plan(config, Path(args.out) if args.out else None, earlier, None)
 
 
-def earlier_run(model: str) -> Run | None:
-    return None if model == TOY else Run.read_finished(model)
-
-
 def run_to_resume(out: str | None, given: dict[str, Any]) -> Run:
-    run = Run.read(out) if out else next((run for run in recent_runs() if not run.finished), None)
+    folder = out or latest_run(finished=False)
+    run = Run.read(folder) if folder else None
     if run is None:
         raise UserError(f"{out or RUNS}: no run to resume; leave out --resume to start one")
+    if run.identities and not run.finished:
+        run = with_models_found(run, given.pop("model", None))
     changed = [
         f"{flag(name)} was {getattr(run.config, name)} and is now {value}"
         for name, value in given.items()
@@ -55,3 +58,18 @@ def run_to_resume(out: str | None, given: dict[str, Any]) -> Run:
     config = replace(run.config, **given)
     check(config)
     return replace(run, config=config)
+
+
+def with_models_found(run: Run, moved_to: str | None) -> Run:
+    """--model may give the new place of the model that the run started from, or of that adapter's base."""
+    if moved_to and moved_to != run.config.model:
+        roles = [role for role, identity in run.identities.items() if holds(local_folder(moved_to), identity)]
+        if not roles:
+            raise UserError(
+                f"cannot resume {run.folder} with --model {moved_to}: it is not the model that it began with"
+            )
+        if "model" in roles:
+            run = replace(run, config=replace(run.config, model=moved_to))
+        if "base" in roles:
+            run = replace(run, base=moved_to)
+    return run

@@ -40,7 +40,9 @@ def claim(plan: Plan, locks: ExitStack) -> Path:
 def is_unused(folder: Path) -> bool:
     """Absent, empty, or holding only what a start that failed its checks leaves behind."""
     names = {path.name for path in folder.iterdir()} if folder.exists() else set()
-    return not names or (".lock" in names and names <= {".lock", TOY_INPUTS.name, "relations.json"})
+    return not names or (
+        ".lock" in names and names <= {".lock", TOY_INPUTS.name, "relations.json", "trained_photos.npz"}
+    )
 
 
 def lock(folder: Path, locks: ExitStack) -> bool:

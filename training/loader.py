@@ -56,11 +56,13 @@ def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
 
 
 class Loader:
-    def __init__(self, corpus: Corpus, prompter: Prompter, relations: Sequence[str], config: Config) -> None:
+    def __init__(
+        self, corpus: Corpus, prompter: Prompter, relations: Sequence[str], held_out: Sequence[int], config: Config
+    ) -> None:
         self.corpus, self.prompter, self.config = corpus, prompter, config
         self.rank, self.ranks = ranks.rank(), ranks.count()  # noted here, because the workers are no ranks
         self.labels = {relation: label for label, relation in enumerate(relations)}
-        self.train, self.held_out = corpus.split(config.held_out)
+        self.train, self.held_out = sorted(set(range(len(corpus))) - set(held_out)), held_out
         self.steps = config.steps or math.ceil(config.epochs * len(self.train) / config.batch_size)
         self.cache = ImageCache()
 

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from common import ranks
+from common.files import replacing
 
 TITLES = {"ans": "answer loss (Eq. 10)", "rel": "relation loss (Eq. 9)", "attn": "attention loss (Eq. 7)"}
 NOT_LOSSES = ("step", "lr", "grad_norm")
@@ -48,4 +49,5 @@ class Log:
                 axes.plot([r["step"] for r in held], [r[f"val_{name}"] for r in held], "o-", label="held out")
             axes.set(title=TITLES.get(name, name), xlabel="optimiser step", ylim=(0, None))
             axes.legend()
-        figure.savefig(self.curves)
+        with replacing(self.curves, binary=True) as file:
+            figure.savefig(file, format="png")

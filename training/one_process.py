@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
+
+from backbones.folders import save_weights
 
 CHECKPOINT = "optimizer.safetensors"
 
@@ -60,7 +62,7 @@ class OneProcess:
         for i, master in enumerate(self.masters.values()):
             tensors[f"{i}.weight"] = master.detach()
             tensors |= {f"{i}.{key}": value for key, value in self.optimizer.state[master].items()}
-        save_file(tensors, Path(folder) / CHECKPOINT)
+        save_weights(tensors, Path(folder) / CHECKPOINT)
 
     def load_checkpoint(self, folder: str, **_: Any) -> None:
         state: dict[int, dict[str, Tensor]] = {i: {} for i in range(len(self.masters))}

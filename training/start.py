@@ -1,16 +1,25 @@
 """What comes before the first optimiser step: checking the inputs, recording the run, and loading the model."""
 
+import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from backbones.families import load_config
+from backbones.folders import identify, local_folder
 from common import ranks
 from common.corpus import Corpus
 from common.errors import UserError
+from common.examples import FORMAT
+from common.files import replacing
+from common.outputs import save_picture
+from common.photos import Seen
+from common.sheet import COLUMNS, ROWS, draw_examples
+from common.split import held_out_examples, photos_of
 from config import TOY, Config
 from data import HAS_ATTRIBUTE
 from model import ReGuLaR, load_qwen
@@ -19,6 +28,7 @@ from toy import pretrain, scenes
 from training import zero
 from training.flags import Plan
 from training.folder import TOY_INPUTS, claimed_folder
+from training.history import trained_photos
 from training.launch import Launch
 from training.loader import Loader
 
@@ -29,29 +39,33 @@ TOY_EXAMPLES, TOY_MODEL = TOY_INPUTS / "examples.jsonl", TOY_INPUTS / "model"
 def open_run(plan: Plan) -> Iterator[tuple[Run, Loader]]:
     """The user's files are checked before a folder is made, and everything is checked before any weights load."""
     config = plan.config
-    corpus = None if config.data == TOY else Corpus(config.data)
-    if config.model != TOY:
-        load_config(base_of(plan))
+    format = plan.resumed.format if plan.resumed else FORMAT
+    corpus = None if config.data == TOY else Corpus(config.data, format)
+    if config.model != TOY and not plan.resumed:
+        load_config(str(local_folder(base_of(plan))))
 
     with claimed_folder(plan) as folder:
         if not plan.resumed:
             ranks.on_first(lambda: make_toy_inputs(folder, config))
-        corpus = corpus or Corpus(folder / TOY_EXAMPLES)
-        run = check_same_data(plan.resumed, corpus) if plan.resumed else new_run(plan, folder, corpus)
-        loader = Loader(corpus, make_prompter(run.base_model, config), run.relations, config)
+        examples = corpus or Corpus(folder / TOY_EXAMPLES, format)
+        if plan.resumed:
+            run = resumed_run(plan.resumed, examples)
+        else:
+            run = ranks.on_first(lambda: new_run(plan, folder, examples))
+        base = run.find("base")
+        loader = Loader(examples, make_prompter(base, base, config), run.relations, run.held_out or [], config)
         loader.check_lengths()
-        check_visual_layer(run)
+        check_visual_layer(config, base)
         ranks.wait_for_all()  # so that nothing is recorded unless every rank passed its checks
         ranks.on_first(lambda: record(run, loader))
         yield run, loader
 
 
 def base_of(plan: Plan) -> str:
-    """The pretrained model that training starts from. An earlier LoRA run is an adapter on a base of its own."""
-    if plan.resumed:
-        return plan.resumed.base_model
+    """The pretrained model that a new run starts from. An earlier LoRA run is an adapter on a base of its own."""
     if plan.earlier and plan.earlier.config.lora:
-        return plan.earlier.base_model
+        found = plan.earlier.find("base")
+        return plan.earlier.base if found.parent.name == "snapshots" else str(found.absolute())  # a hub name stays one
     return str(TOY_MODEL) if plan.config.model == TOY else plan.config.model
 
 
@@ -63,41 +77,79 @@ def make_toy_inputs(folder: Path, config: Config) -> None:
 
 
 def new_run(plan: Plan, folder: Path, corpus: Corpus) -> Run:
-    known = plan.earlier.relations if plan.earlier else [HAS_ATTRIBUTE]
-    relations = list(dict.fromkeys([*known, *corpus.relations]))
-    return Run(folder, plan.config, base_of(plan), corpus.digests, relations)
+    config, earlier, base = plan.config, plan.earlier, base_of(plan)
+    if earlier and earlier.config.lora and "base" in earlier.identities:
+        identities = {"base": earlier.identities["base"]}
+    else:
+        identities = {"base": identify(str(folder / base) if config.model == TOY else base)}
+    if config.model != TOY:
+        identities["model"] = identify(config.model)
+    relations = list(dict.fromkeys([HAS_ATTRIBUTE, *(earlier.relations if earlier else []), *corpus.relations]))
 
-
-def check_same_data(run: Run, corpus: Corpus) -> Run:
-    if changed := [part for part in run.data if run.data[part] != corpus.digests[part]]:
-        raise UserError(f"cannot resume {run.folder}: the {' and '.join(changed)} of {corpus.path} have changed")
+    seen = trained_photos(earlier) if earlier else Seen()
+    held_out = held_out_examples(corpus, config.held_out, seen)
+    if config.held_out and not seen.complete:
+        print(f"nothing is held out, since it is not known which photos {config.model} was trained on", file=sys.stderr)
+    train = sorted(set(range(len(corpus))) - set(held_out))
+    check_supervised(config, corpus, train)
+    run = Run(folder, config, base, corpus.digests, relations, identities=identities, held_out=held_out)
+    with replacing(run.photos_file, binary=True) as file:
+        seen.union(photos_of(corpus, train)).write(file)
     return run
 
 
-def check_visual_layer(run: Run) -> None:
-    config = run.config
-    if config.visual_layer:
-        layers = load_config(run.base_model).text_config.num_hidden_layers
-        if config.visual_layer > layers:
-            raise UserError(f"--visual-layer is {config.visual_layer}, but {config.model} has only {layers} layers")
+def resumed_run(run: Run, corpus: Corpus) -> Run:
+    if changed := [part for part in run.data if run.data[part] != corpus.digests[part]]:
+        raise UserError(f"cannot resume {run.folder}: the {' and '.join(changed)} of {corpus.path} have changed")
+    if run.held_out is None:  # format 1 did not record them
+        return replace(run, held_out=held_out_examples(corpus, run.config.held_out, Seen()))
+    return run
+
+
+def check_supervised(config: Config, corpus: Corpus, train: list[int]) -> None:
+    needs_targets = config.mode == "text" or (config.mode == "regular" and (config.lambda_rel or config.lambda_attn))
+    if needs_targets and not any(corpus.entries[place].targets for place in train):
+        raise UserError(
+            f"{corpus.path}: no example to train on has a target; docs/data.md says how to give them. To train on "
+            "answers alone give --mode sft, or for latent steps without ReGFormer, --lambda-rel 0 --lambda-attn 0"
+        )
+
+
+def check_visual_layer(config: Config, base: Path) -> None:
+    layers = load_config(str(base)).text_config.num_hidden_layers
+    if config.visual_layer > layers:
+        raise UserError(f"--visual-layer is {config.visual_layer}, but {config.model} has only {layers} layers")
 
 
 def record(run: Run, loader: Loader) -> None:
+    """Write the run's first files, and say what it is about to train on."""
+    config, corpus, sheet = run.config, loader.corpus, run.folder / "examples.png"
     run.write()
-    loader.corpus.copy(loader.held_out, run.folder / "held_out.jsonl")
-    passes = loader.steps * run.config.batch_size / len(loader.train)
-    print(
-        f"{run.folder}: {loader.steps:,} steps of {run.config.batch_size} examples make {passes:.3g} "
+    corpus.copy(loader.held_out, run.folder / "held_out.jsonl")
+    supervised = [place for place in loader.train if corpus.entries[place].targets]
+    if not sheet.exists():
+        pool = supervised or loader.train
+        shown = [corpus[place] for place in random.Random(0).sample(pool, min(COLUMNS * ROWS, len(pool)))]
+        save_picture(draw_examples(shown, corpus.folder), sheet, "examples")
+
+    passes = loader.steps * config.batch_size / len(loader.train)
+    lines = [
+        f"{run.folder}: {loader.steps:,} steps of {config.batch_size} examples make {passes:.3g} "
         f"passes over {len(loader.train):,} examples; {len(loader.held_out):,} more are held out",
-        file=sys.stderr,
-    )
+        f"{len(supervised):,} of them have targets ({len(supervised) / len(loader.train):.1%}); "
+        f"see in {sheet} that their boxes are right",
+    ]
+    too_many = sum(corpus.entries[place].targets > config.latent_steps for place in supervised)
+    if config.mode == "regular" and config.assign == "ordered" and too_many:
+        lines.append(f"{too_many:,} have more targets than latent steps, and --assign ordered leaves the last ones out")
+    print(*lines, sep="\n", file=sys.stderr)
 
 
 def load_model(plan: Plan, run: Run, loader: Loader, launch: Launch) -> ReGuLaR:
     """Under --cache-images, its tower also encodes the loader's images."""
     config = run.config
     with zero.loading_in_shards(launch.ds_config):
-        qwen = load_qwen(run.base_model, getattr(torch, config.dtype))
+        qwen = load_qwen(str(run.find("base")), getattr(torch, config.dtype))
     torch.manual_seed(config.seed)  # after loading, which draws random numbers differently when it shards
     model = assemble(qwen, config, len(run.relations), plan.earlier).train()
     if config.cache_images:

@@ -1,0 +1,217 @@
+"""A checkpoint loads as the model that was trained, wherever it is, or is refused in one line."""
+
+import json
+import os
+import shutil
+
+import huggingface_hub.constants
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import runs
+import train
+from ask import ask_one
+from common.errors import UserError
+from tests.fixtures import put_on_hub, tiny_flags, train_until, weights_of
+from tests.launching import call
+
+
+def latent_steps(name):
+    model, prompter, _ = runs.load(str(name), probe=True)
+    return ask_one(model, prompter, "What is it?", [], 1).z
+
+
+def edit_json(path, change):
+    record = json.loads(path.read_text())
+    change(record)
+    path.write_text(json.dumps(record))
+
+
+def edit_weights(path, change):
+    save_file(change({name: weight.clone() for name, weight in load_file(path).items()}), path)
+
+
+@pytest.fixture(scope="module")
+def lora_run(qwen, examples, tmp_path_factory):
+    """With a base of its own beside it."""
+    folder = tmp_path_factory.mktemp("lora")
+    base = shutil.copytree(qwen, folder / "base")
+    call(train, *tiny_flags(base, examples), "--lora", 4, "--latent-steps", 3, "--out", folder / "run")
+    return folder / "run"
+
+
+@pytest.fixture(params=["run", "lora_run"])
+def original(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    return tmp_path / "hub"
+
+
+def test_a_run_by_its_hub_name_is_the_run(original, hub, examples, tmp_path):
+    put_on_hub(original, "someone/run", hub)
+    assert latent_steps("someone/run").equal(latent_steps(original))
+    still = "--steps", 1, "--lr", 0, "--regformer-lr", 0, "--threads", 0, "--workers", 0
+    call(train, "--model", "someone/run", "--data", examples, *still, "--out", tmp_path / "next")
+    torch.testing.assert_close(weights_of(tmp_path / "next"), weights_of(original), rtol=0, atol=0)
+
+
+def test_an_adapter_keeps_to_the_revision_of_its_base_on_the_hub(qwen, hub, examples, tmp_path):
+    put_on_hub(qwen, "someone/base", hub)
+    call(train, *tiny_flags("someone/base", examples), "--lora", 4, "--out", tmp_path / "run")
+    before, repository = latent_steps(tmp_path / "run"), hub / "models--someone--base"
+    newer = shutil.copytree(qwen, repository / "snapshots" / ("1" * 40))
+    edit_weights(newer / "model.safetensors", lambda weights: {name: 2 * w for name, w in weights.items()})
+    (repository / "refs/main").write_text("1" * 40)
+    assert latent_steps(tmp_path / "run").equal(before)
+
+
+def test_the_mode_and_t_travel_with_the_weights(original, tmp_path):
+    copy = shutil.copytree(original, tmp_path / "copy")
+    for name in ("run.json", "relations.json", "regformer.safetensors"):
+        (copy / name).unlink()
+        assert latent_steps(copy).equal(latent_steps(original)) and len(latent_steps(copy)) in (3, 4)
+
+
+def test_they_survive_a_save_by_transformers(run, tmp_path):
+    model, prompter, _ = runs.load(str(run))
+    model.backbone.stock.save_pretrained(tmp_path)
+    prompter.processor.save_pretrained(tmp_path)
+    assert latent_steps(tmp_path).equal(latent_steps(run))
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "cause"),
+    [
+        ("run.json", lambda run: run["settings"].update(latent_steps=2), "disagree on --latent-steps"),
+        ("run.json", lambda run: run["settings"].update(lambda_mine=1), 'run.json: has the setting "lambda_mine"'),
+        ("run.json", lambda run: run.pop("base"), "run.json: damaged"),
+        ("relations.json", lambda relations: relations.append("near"), "does not list the labels"),
+    ],
+)
+def test_a_run_whose_files_disagree_is_refused(run, tmp_path, file, change, cause):
+    edit_json(shutil.copytree(run, tmp_path / "run") / file, change)
+    with pytest.raises(UserError, match=cause):
+        latent_steps(tmp_path / "run")
+
+
+def test_another_tools_run_json_does_not_hide_a_stock_model(qwen, tmp_path):
+    (shutil.copytree(qwen, tmp_path / "model") / "run.json").write_text('{"loss": 1}')
+    assert len(latent_steps(tmp_path / "model")) == 0
+
+
+def test_a_base_is_known_by_its_contents(qwen, examples, tmp_path):
+    base, run = shutil.copytree(qwen, tmp_path / "project/base"), tmp_path / "project/run"
+    call(train, *tiny_flags(base, examples), "--lora", 4, "--out", run)
+    before = latent_steps(run)
+    (base / "chat_template.jinja").write_text("Hello. " + (base / "chat_template.jinja").read_text())
+    assert latent_steps(run).equal(before)  # the run has its own template
+
+    moved = base.parent.rename(tmp_path / "moved")
+    assert latent_steps(moved / "run").equal(before)
+    moved.rename(base.parent)
+    config = (base / "config.json").read_text()
+    edit_json(base / "config.json", lambda config: config["text_config"].update(rms_norm_eps=0.1))
+    with pytest.raises(UserError, match="its base, .*, has changed"):
+        latent_steps(run)
+    (base / "config.json").write_text(config)
+    edit_weights(base / "model.safetensors", lambda weights: {name: 2 * w for name, w in weights.items()})
+    with pytest.raises(UserError, match="its base, .*, has changed"):
+        latent_steps(run)
+
+
+@pytest.mark.parametrize("place", ["renamed", "far/away"])
+def test_a_run_resumes_after_its_base_has_moved(qwen, tied, run, examples, tmp_path, place):
+    base, resume = shutil.copytree(qwen, tmp_path / "base"), ["--resume", "--out", tmp_path / "run"]
+    train_until(1, *tiny_flags(base, examples), "--out", tmp_path / "run")
+    os.renames(base, tmp_path / place)
+    with pytest.raises(UserError, match="not the model that it began with"):
+        call(train, *resume, "--model", tied)
+    if place == "far/away":
+        with pytest.raises(UserError, match="is gone; give the original's new place with --model"):
+            call(train, *resume)
+        resume += ["--model", tmp_path / place]
+    call(train, *resume)
+    torch.testing.assert_close(weights_of(tmp_path / "run"), weights_of(run), rtol=0, atol=0)
+
+
+def test_an_adapter_that_does_not_fit_is_refused(lora_run, tmp_path):
+    file = shutil.copytree(lora_run, tmp_path / "run") / "adapter_model.safetensors"
+    edit_weights(file, lambda weights: {name.replace("layers", "blocks"): w for name, w in weights.items()})
+    with pytest.raises(UserError, match="does not fit its base"):
+        latent_steps(file.parent)
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(UserError, match="adapter is damaged"):
+        latent_steps(file.parent)
+
+
+def test_weights_get_the_permissions_of_any_other_file(original):
+    assert len({path.stat().st_mode for path in original.iterdir() if not path.name.startswith(".")}) == 1
+
+
+def template_in_the_tokenizer(folder):
+    template = (folder / "chat_template.jinja").read_text()
+    (folder / "chat_template.jinja").unlink()
+    edit_json(folder / "tokenizer_config.json", lambda config: config.update(chat_template=template))
+
+
+def old_processor_name(folder):
+    images = json.loads((folder / "processor_config.json").read_text())["image_processor"]
+    (folder / "processor_config.json").unlink()
+    (folder / "preprocessor_config.json").write_text(
+        json.dumps(images | {"image_processor_type": "Qwen2_5_VLImageProcessor"})
+    )
+
+
+def template(text):
+    return lambda folder: (folder / "chat_template.jinja").write_text(text)
+
+
+def without(pattern):
+    return lambda folder: [path.unlink() for path in folder.glob(pattern)]
+
+
+def empty_tensors(folder):
+    edit_weights(folder / "model.safetensors", lambda weights: {name: torch.zeros(0) for name in weights})
+
+
+def another_tokenizer(folder):
+    edit_json(folder / "config.json", lambda config: config.update(image_token_id=5))
+
+
+TEXT_ONLY = "{% for m in messages %}<|im_start|>{{ m.role + '\n' + m.content }}<|im_end|>{% endfor %}"
+NO_IMAGE = "{% for m in messages %}{{ m.content[-1].text }}<|im_end|>{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (template_in_the_tokenizer, None),
+        (old_processor_name, "processor cannot be loaded"),
+        (template(TEXT_ONLY), "chat template"),
+        (template(NO_IMAGE), "no place for an image"),
+        (without("chat_template*"), "chat template"),
+        (without("tokenizer*"), "no tokenizer"),
+        (without("processor*"), "processor"),
+        (without("*.safetensors"), "weights are damaged or absent"),
+        (empty_tensors, "wrong shape"),
+        (another_tokenizer, "another model's"),
+        (lambda folder: (folder / "config.json").write_text("{"), "config.json"),
+        (lambda folder: (folder / "tokenizer.json").write_text("version https://git-lfs"), "processor"),
+    ],
+)
+def test_another_trainers_folder_loads_or_is_refused_in_a_line(qwen, examples, tmp_path, change, cause):
+    def answer(folder):
+        return ask_one(*runs.load(str(folder))[:2], "What is it?", [examples.with_name("0-0.png")], 4).text
+
+    change(folder := shutil.copytree(qwen, tmp_path / "model"))
+    if cause is None:
+        assert answer(folder) == answer(qwen)
+    else:
+        with pytest.raises(UserError, match=f"^{folder}: .*{cause}.*$"):
+            answer(folder)
