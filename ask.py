@@ -49,7 +49,7 @@ def replies_of(generation: Generation, batch: Batch, prompter: Prompter, max_new
 
 
 def ask(model: ReGuLaR, prompter: Prompter, question: str, images: Sequence[Image.Image], max_new_tokens: int) -> Reply:
-    tokens = prompter.encode(question, [image.size for image in images])
+    tokens = prompter.encode(question, prompter.grids([image.size for image in images]))
     prompter.check_length(tokens, model.T, "the question")
     batch = make_batch([tokens], [prompter.pixels(image) for image in images], prompter).to(model.embed.weight.device)
     return replies_of(model.generate(batch, max_new_tokens), batch, prompter, max_new_tokens)[0]

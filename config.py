@@ -47,6 +47,7 @@ class Config:
         128, "Qwen enlarges an image to this many tokens; SmolVLM's count is fixed", least=1
     )
     max_visual_tokens: int = setting(8192, "Qwen shrinks an image to this many tokens", least=1)
+    total_visual_tokens: int = setting(8192, "in training, Qwen shrinks an example's images to this sum; 0: no limit")
 
     # The optimiser
     steps: int = setting(3000, "optimiser steps")
@@ -131,6 +132,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--resume", action="store_true", help="go on with the run in --out, or else the latest unfinished one"
     )
     parser.add_argument("--config", help="DeepSpeed's JSON; for use under the deepspeed command")
+    parser.add_argument("--allow-cpu", action="store_true", help="run the paper's preset even if there is no GPU")
     parser.add_argument("--local_rank", help="added by the deepspeed command")
     for f in fields(Config):
         others = "".join(f", {name}: {values[f.name]}" for name, values in PRESETS.items() if f.name in values)
@@ -184,6 +186,8 @@ def make_config(given: dict[str, Any], earlier: Config | None = None) -> Config:
     config = Config(**{"preset": preset} | PRESETS[preset] | inherited | given)
     if config.lora and "lr" not in given:
         config.lr = max(config.lr, LORA_LR)
+    if "total_visual_tokens" not in given:
+        config.total_visual_tokens = max(config.total_visual_tokens, config.max_visual_tokens)
     if config.mode != "regular" and "latent_steps" not in given:
         config.latent_steps = 0
     if earlier and earlier.lora and config.lora != earlier.lora:

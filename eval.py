@@ -18,6 +18,7 @@ from backbones.folders import local_folder
 from common import ranks
 from common.corpus import Corpus
 from common.errors import UserError, run_command
+from common.latest import RUNS, default_checkpoint
 from common.outputs import check_picture
 from common.photos import Seen
 from common.split import seen_examples
@@ -61,7 +62,7 @@ def make_parser() -> argparse.ArgumentParser:
         help=f"what to feed as the steps. {ways}",
     )
     add("--batch-size", type=whole_number(1), default=16, help="questions at a time, at most (default: 16)")
-    add("--out", type=Path, default=runs.RUNS / "predictions", help="the folder for replies (default: %(default)s)")
+    add("--out", type=Path, default=RUNS / "predictions", help="the folder for replies (default: %(default)s)")
     add("--sheet", type=Path, metavar="PNG", help="draw some right and some wrong answers, with their probes")
     add("--predictions", type=Path, metavar="FILE", help="score these saved replies instead of a model")
     add("--compare", type=Path, nargs=2, metavar=("A", "B"), help="the paired difference of two prediction files")
@@ -96,7 +97,7 @@ def conditions_of(args: argparse.Namespace, saved: runs.SavedModel) -> list[Cond
 
 
 def score_model(args: argparse.Namespace) -> report.Results:
-    args.checkpoint = args.checkpoint or runs.latest()
+    args.checkpoint = args.checkpoint or default_checkpoint()
     saved = runs.SavedModel(args.checkpoint)
     if args.sheet:
         check_picture(args.sheet, PROBES)

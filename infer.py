@@ -14,6 +14,7 @@ from ask import add_flags, ask, read_steps
 from common.errors import UserError, run_command
 from common.examples import text_of
 from common.images import MAX_IMAGES, open_image
+from common.latest import default_checkpoint
 from common.outputs import check_picture
 from config import MAX_LATENT_STEPS, Once, whole_number
 from evaluation.pictures import PROBES, Probe, draw_sheet
@@ -39,7 +40,7 @@ def main() -> None:
             raise UserError(f"--probe {args.probe}: must be a new picture, and not one of the images")
         check_picture(args.probe, PROBES)
 
-    name = args.checkpoint or runs.latest()
+    name = args.checkpoint or default_checkpoint()
     model, prompter, run = runs.load(name, args.latent_steps, probe=bool(args.probe))
     if args.probe and not (model.regformer and model.T and images):
         raise UserError(
@@ -54,7 +55,7 @@ def main() -> None:
         result["rationale"] = reply.rationale
     if args.probe and run:
         steps = read_steps(model, run.relations, reply.z, reply.v)
-        grids = [prompter.grid(image.size) for image in images]
+        grids = prompter.grids([image.size for image in images])
         draw_sheet([[Probe(question, reply.answer, images, grids, steps)]], args.probe)
         result["relations"] = steps.relations
     print(json.dumps(result) if args.json else reply.answer)

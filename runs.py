@@ -6,7 +6,6 @@
 """
 
 import json
-import sys
 import time
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -22,12 +21,12 @@ from backbones.prompt import Prompter
 from common.errors import UserError, blaming
 from common.examples import FORMAT
 from common.files import write_json
-from config import INHERITED, TOY, Config, flag
+from common.latest import read_record
+from config import INHERITED, Config, flag
 from model import ReGuLaR, load_qwen
 from regformer import ReGFormer
 from variants.similarity import SimilarityReGFormer
 
-RUNS = Path("out")
 OF_A_RUN = ("relations.json", "regformer.safetensors", "adapter_config.json")  # no stock model has these
 
 
@@ -94,19 +93,10 @@ class Run:
         return self.folder / "trained_photos.npz"
 
 
-def read_record(path: Path) -> dict[str, Any] | None:
-    """What a run.json holds, unless it is absent or another tool's."""
-    if not path.is_file():
-        return None
-    with blaming(f"{path}: damaged"):
-        record = json.loads(path.read_bytes())
-    return record if isinstance(record, dict) and type(record.get("format")) is int else None
-
-
 def config_of(settings: dict[str, Any], where: Path) -> Config:
     if unknown := sorted(settings.keys() - vars(Config()).keys()):
         raise UserError(f'{where}: has the setting "{unknown[0]}", which this code lacks; use the code that trained it')
-    return Config(**settings)
+    return replace(Config(total_visual_tokens=0), **settings)  # runs that do not record it had no such limit
 
 
 def read_relations(folder: Path) -> list[str]:
@@ -133,37 +123,6 @@ def finished_run(folder: Path) -> Run | None:
             f"{folder}: its run.json and its weights disagree on {flag(differing[0])}; one is another run's"
         )
     return run
-
-
-def latest_run(finished: bool) -> Path | None:
-    """Under out/, by the time that each run recorded. Finished toys are passed over, and so is a copy of a run."""
-    found = []
-    for path in sorted(RUNS.glob("*/run.json")):
-        try:
-            record = read_record(path) or {}
-        except UserError as error:
-            print(f"passing over {error}", file=sys.stderr)
-            continue
-        settings = record.get("settings")
-        if isinstance(settings, dict) and record.get("finished") is finished:
-            is_toy = TOY in (settings.get("preset"), settings.get("model"))
-            if not (finished and is_toy):
-                found.append((record.get("time", 0), record.get("name") == path.parent.name, path.parent))
-    if len(found) > 1 and not any(when for when, *_ in found):
-        names = ", ".join(str(folder) for *_, folder in found)
-        raise UserError(f"{names}: these runs did not record which is the latest; name one")
-    return max(found)[-1] if found else None
-
-
-def latest() -> str:
-    """The folder of the most recent finished run that is not a toy."""
-    if folder := latest_run(finished=True):
-        print(f"using {folder}", file=sys.stderr)
-        return str(folder)
-    raise UserError(
-        f"no finished run under {RUNS}/, toys apart. Train one with `python train.py --preset small --data FILE`, "
-        "or name a run or a stock model with --checkpoint"
-    )
 
 
 def default_device() -> torch.device:

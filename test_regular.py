@@ -23,7 +23,7 @@ from config import Config
 from data import NO_TARGET, Object, box_tokens, choose
 from experiments.oracle import oracle
 from losses import Targets, answer_loss, attention_loss, example_losses, relation_loss, total_loss
-from model import ReGuLaR
+from model import ReGuLaR, load_qwen
 from regformer import Facts, ReGFormer
 from tests.fixtures import RELATIONS, make_loader, make_model, metrics_of, read_lines, tiny_flags, write_lines
 from tests.launching import (
@@ -167,7 +167,9 @@ def test_without_latent_steps_the_logits_are_the_stock_models(base, examples):
     lengths = micro.batch.is_answer.sum(-1).tolist()
     for i, ours in zip(micro.examples, model(micro.batch).logits.split(lengths), strict=True):
         inputs = stock_inputs(loader, i, spoken(loader, i))
-        torch.testing.assert_close(ours, model.backbone.stock(**inputs).logits[0, -len(ours) :], atol=2e-5, rtol=0)
+        torch.testing.assert_close(
+            ours, load_qwen(base, torch.float32)(**inputs).logits[0, -len(ours) :], atol=2e-5, rtol=0
+        )
 
 
 def test_without_latent_steps_generation_is_the_stock_models(base, examples):
@@ -300,8 +302,8 @@ def test_each_auxiliary_loss_reaches_the_language_model_and_never_the_tower(base
 
 
 def questions(loader, chosen):
-    rows = [loader.prompter.encode(loader.corpus[i].question, loader.corpus.sizes(i)) for i in chosen]
-    return rows, [loader.image(file) for i in chosen for file in loader.corpus.images_of(i)]
+    rows = [loader.prompter.encode(loader.corpus[i].question, loader.grids(i)) for i in chosen]
+    return rows, [image for i in chosen for image in loader.images(i)]
 
 
 def question_batch(loader, chosen):
@@ -331,8 +333,8 @@ def test_an_answer_depends_neither_on_its_batch_nor_on_earlier_questions(base, e
 def brightness(picture, qwen):
     """The brightest pixel that the tower is given for each visual token."""
     if qwen:  # a row of pixel values is one patch, and four in a row make a token
-        return picture.pixels.view(math.prod(picture.grid), -1).amax(-1)
-    return F.adaptive_max_pool2d(picture.pixels.amax(1), picture.grid).flatten()
+        return picture.pixels.float().view(math.prod(picture.grid), -1).amax(-1)
+    return F.adaptive_max_pool2d(picture.pixels.float().amax(1), picture.grid).flatten()
 
 
 def test_a_painted_box_lights_exactly_its_tokens(base):
@@ -352,7 +354,7 @@ def test_a_painted_box_lights_exactly_its_tokens(base):
         box = edges[0][0], edges[1][0], edges[0][1], edges[1][1]
         images[which].paste("white", box)
         pictures = [prompter.pixels(image) for image in images]
-        painted = torch.cat([brightness(picture, prompter.qwen) for picture in pictures]) > 0
+        painted = torch.cat([brightness(picture, prompter.qwen) for picture in pictures]) > 127
         assert box_tokens(Object("box", box, which), sizes, [p.grid for p in pictures]).tolist() == painted.tolist()
 
 

@@ -28,7 +28,7 @@ from training.flags import Plan, read_flags
 from training.launch import Launch, Stop, start_process
 from training.loader import Loader, MicroBatch
 from training.log import Log
-from training.measure import MeanLosses, gradient_norm
+from training.measure import MeanLosses, Speed, gradient_norm
 from training.one_process import OneProcess
 from variants.matching import Candidates, match
 
@@ -48,7 +48,7 @@ def train(plan: Plan, run: Run, loader: Loader, launch: Launch) -> None:
         engine = OneProcess(model, optimizer, config.clip, launch.device)  # the same few methods, without DeepSpeed
     checkpoint.load(engine, saved)
 
-    stop = Stop(launch)
+    stop, speed = Stop(launch), Speed(launch.device)
     with Log(run.folder, saved.step, loader.steps) as log, closing(loader.training(saved.step)) as batches:
         for step, micro_batches in enumerate(batches, saved.step + 1):
             lr_scale = schedule(step, loader.steps, config.warmup)
@@ -66,6 +66,7 @@ def train(plan: Plan, run: Run, loader: Loader, launch: Launch) -> None:
 
             engine.step()  # clip the gradient, then AdamW
             figures = {"lr": lr_scale * config.lr, "grad_norm": gradient_norm(engine, loader, step), **figures}
+            figures |= speed.measure(micro_batches)
 
             if is_due(step, config.eval_every) or step == loader.steps:
                 log.write(step, figures | validate(engine, loader, config))
@@ -78,6 +79,7 @@ def train(plan: Plan, run: Run, loader: Loader, launch: Launch) -> None:
                 checkpoint.save(engine, run.folder, step, launch)
             if stopping:
                 sys.exit(f"stopped and saved at step {step}; go on with --resume --out {run.folder}")
+            speed.restart()
 
     export(engine, run, loader.prompter)
 
@@ -129,7 +131,7 @@ def is_due(step: int, every: int) -> bool:
 def main() -> None:
     args = make_parser().parse_args()
     plan = read_flags(args)
-    launch = start_process(plan.config, args.config)
+    launch = start_process(plan.config, args.config, args.allow_cpu)
     with start.open_run(plan) as (run, loader):
         train(plan, run, loader, launch)
 

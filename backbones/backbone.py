@@ -15,6 +15,7 @@ from backbones.decoder import Decoder
 from backbones.families import is_qwen
 from backbones.folders import save_weights
 from backbones.tower import Tower
+from backbones.windows import batch_windows
 from common.errors import blaming
 
 ADAPTER = "adapter_model.safetensors"
@@ -29,6 +30,10 @@ class Backbone:
         inner, qwen = stock.model, is_qwen(stock.config)
         text_model = inner.language_model if qwen else inner.text_model
         self.width: int = text_model.config.hidden_size
+        if stock.config.model_type == "qwen2_5_vl":
+            batch_windows(stock)
+        # cuDNN's attention, torch's first choice on an H100, can give NaN gradients at some lengths (pytorch 196678).
+        torch.backends.cuda.enable_cudnn_sdp(False)
         encoder, projector = (inner.visual, None) if qwen else (inner.vision_model, inner.connector)
         self.tower = Tower(encoder, projector, self.width)
         self.embed, self.lm_head = text_model.embed_tokens, stock.lm_head

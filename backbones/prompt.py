@@ -3,19 +3,23 @@
 It needs no weights, so data can be measured before the model loads and prepared in worker processes.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
 from tokenizers import Tokenizer
+from torchvision.transforms.v2.functional import pil_to_tensor, resize
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from backbones.families import is_qwen, load_config, load_processor
 from backbones.tower import Pixels
 from common.errors import UserError, blaming
+from data import Grid, Size
 
 MAX_TOKENS = 32_768  # an example's, with its images; four times the paper's largest image
 SLOT = "\x00"  # marks where the user's text goes in the chat template
@@ -40,6 +44,7 @@ class Prompter:
         self.image_token: int = config.image_token_id
         self.processor = load_processor(name, config)
         images = self.processor.image_processor
+        self.min_visual_tokens, self.max_visual_tokens = min_visual_tokens, max_visual_tokens
         if self.qwen:
             self.token_side: int = images.patch_size * images.merge_size  # pixels: 28, or 32 in Qwen3-VL
             images.size.shortest_edge = min_visual_tokens * self.token_side**2  # despite their names, these are areas
@@ -80,30 +85,50 @@ class Prompter:
         """Control tokens, and the stretches of text between them."""
         return [piece for piece in re.split(f"({'|'.join(map(re.escape, self.control))})", template) if piece]
 
-    def grid(self, size: tuple[int, int]) -> tuple[int, int]:
-        """The rows and columns of visual tokens for an image of this (width, height)."""
+    def grid(self, size: Size, most: int | None = None) -> Grid:
+        """The rows and columns of visual tokens for an image of this size, if need be with fewer than usual."""
         if not self.qwen:
             side = round(self.processor.image_seq_len**0.5)
             return side, side
-        area = self.processor.image_processor.size
-        height, width = smart_resize(size[1], size[0], self.token_side, area.shortest_edge, area.longest_edge)
+        areas = (tokens * self.token_side**2 for tokens in (self.min_visual_tokens, most or self.max_visual_tokens))
+        height, width = smart_resize(size[1], size[0], self.token_side, *areas)
         return height // self.token_side, width // self.token_side
 
-    def pixels(self, image: Image.Image) -> Pixels:
-        pixels = self.processor.image_processor([image], return_tensors="pt").pixel_values
-        return Pixels(pixels if self.qwen else pixels[0], self.grid(image.size))
+    def grids(self, sizes: Sequence[Size], total: int = 0) -> list[Grid]:
+        """For an example's images. To keep to a total of visual tokens, the largest are shrunk to an equal size."""
+        grids = [self.grid(size) for size in sizes]
+        counts = sorted(map(math.prod, grids))
+        if not total or sum(counts) <= total:
+            return grids
+        # The smallest images keep their size, and the others share what is left. Try each number of kept ones.
+        most = max((total - sum(counts[:kept])) // (len(counts) - kept) for kept in range(len(counts)))
+        most = max(most, self.min_visual_tokens)
+        return [
+            self.grid(size, most) if math.prod(grid) > most else grid for size, grid in zip(sizes, grids, strict=True)
+        ]
+
+    def pixels(self, image: Image.Image, grid: Grid | None = None) -> Pixels:
+        images, (rows, columns) = self.processor.image_processor, grid or self.grid(image.size)
+        as_bytes = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
+        mean, std = (torch.tensor(x) * (1 / images.rescale_factor) for x in (images.image_mean, images.image_std))
+        if not self.qwen:
+            pixels = images([image], **as_bytes).pixel_values[0]  # (1, 3, height, width)
+            return Pixels(pixels.byte(), (rows, columns), mean[:, None, None], std[:, None, None])
+        resized = resize(pil_to_tensor(image), [rows * self.token_side, columns * self.token_side], images.resample)
+        pixels = images([resized], do_resize=False, **as_bytes).pixel_values  # a row for each patch, colour by colour
+        return Pixels(pixels, (rows, columns), *(x.repeat_interleave(pixels.shape[1] // 3) for x in (mean, std)))
 
     def encode(
-        self, question: str, sizes: Sequence[tuple[int, int]], answer: str | None = None, rationale: str | None = None
+        self, question: str, grids: Sequence[Grid], answer: str | None = None, rationale: str | None = None
     ) -> Tokens:
-        """The chat template around images of these sizes and a question, the markers, and what to train on, if any."""
-        if len(sizes) not in self.templates:
-            self.templates[len(sizes)] = self.split(self.render(len(sizes), []))
+        """The chat template around some images and a question, the markers, and what to train on, if anything."""
+        if len(grids) not in self.templates:
+            self.templates[len(grids)] = self.split(self.render(len(grids), []))
         prompt: list[int] = []
         images: list[tuple[int, int, int]] = []  # each one's first token, rows and columns
-        for piece in self.templates[len(sizes)]:
+        for piece in self.templates[len(grids)]:
             if self.control.get(piece) == self.image_token:
-                rows, columns = self.grid(sizes[len(images)])
+                rows, columns = grids[len(images)]
                 images.append((len(prompt), rows, columns))
                 prompt += [self.image_token] * (rows * columns)
             elif piece in self.control:

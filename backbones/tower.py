@@ -14,10 +14,16 @@ from data import Grid
 
 
 class Pixels(NamedTuple):
-    """An image as the tower takes it."""
+    """An image for the tower. It stays in bytes, a quarter of the size, until it is on the GPU."""
 
-    pixels: Tensor  # in the processor's own layout
+    pixels: Tensor  # from 0 to 255, in the processor's own layout
     grid: Grid  # its visual tokens run over this, row by row
+    mean: Tensor  # what the processor would subtract from them,
+    std: Tensor  # and divide them by
+
+    def normalized(self, like: Tensor) -> Tensor:
+        pixels, mean, std = (x.to(like.device) for x in (self.pixels, self.mean, self.std))
+        return ((pixels - mean) / std).to(like.dtype)
 
 
 class Encoded(NamedTuple):
@@ -55,11 +61,11 @@ class Tower(nn.Module):
     def encode(self, images: Sequence[Pixels]) -> Sequence[Tensor]:
         weight = next(self.parameters())
         if self.projector:  # SmolVLM
-            return [self.projector(self.encoder(image.pixels.to(weight)).last_hidden_state)[0] for image in images]
+            return [self.projector(self.encoder(image.normalized(weight)).last_hidden_state)[0] for image in images]
         if not images:
             return []
-        patches = [(1, 2 * rows, 2 * columns) for _, (rows, columns) in images]  # a token is 2 x 2 patches
-        pixels = torch.cat([image.pixels for image in images]).to(weight)
+        patches = [(1, 2 * image.grid[0], 2 * image.grid[1]) for image in images]  # a token is 2 x 2 patches
+        pixels = torch.cat([image.normalized(weight) for image in images])
         output = self.encoder(pixels, grid_thw=torch.tensor(patches, device=weight.device))
         tokens = torch.cat([output.pooler_output, *output.get("deepstack_features", ())], dim=1)
         return tokens.split([math.prod(image.grid) for image in images])

@@ -97,8 +97,8 @@ class Seen(NamedTuple):
     complete: bool = True  # False if some earlier run left no record
 
     def union(self, other: "Seen") -> "Seen":
-        thumbnails = np.concatenate([self.thumbnails, other.thumbnails])
-        return Seen(self.names | other.names, thumbnails, self.complete and other.complete)
+        distinct = {image.tobytes(): image for image in (*self.thumbnails, *other.thumbnails)}
+        return Seen(self.names | other.names, stack(distinct.values()), self.complete and other.complete)
 
     def write(self, file: IO[bytes]) -> None:
         names = np.frombuffer("\n".join(sorted(self.names)).encode(), np.uint8)

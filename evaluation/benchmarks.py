@@ -20,12 +20,12 @@ from common.errors import UserError, first_line
 from common.examples import BY_LETTER, FORMAT, with_options
 from common.files import cache_folder, replacing
 from common.images import ImageFile
+from common.latest import read_record
 from common.progress import progress
 from common.records import Row, items, json_dict, json_lines, json_rows, parquet, table
 from data import Example
 from evaluation.choices import options_in
 from evaluation.words import normalize
-from runs import read_record
 
 
 @dataclass

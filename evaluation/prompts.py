@@ -39,9 +39,9 @@ def make_prompts(questions: Sequence[Question], prompter: Prompter, latent_steps
     for number, question in enumerate(questions):
         files = question.checked or [inspected[path] for path in question.images]
         sizes = [(file.width, file.height) for file in files]
-        tokens = prompter.encode(question.text, sizes)
+        grids = prompter.grids(sizes)
+        tokens = prompter.encode(question.text, grids)
         prompter.check_length(tokens, latent_steps, question.where)
-        grids = [prompter.grid(size) for size in sizes]
         prompts.append(Prompt(number, question, tokens, [file.digest for file in files], sizes, grids))
     return prompts
 

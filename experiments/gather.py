@@ -19,6 +19,7 @@ from common import ranks
 from config import Config
 from experiments.workload import Ours, Plain, random_batch, random_model, random_regformer
 from training import zero
+from training.ds_config import read_settings
 
 LIMITS = ("max_reuse_distance", "max_live_parameters", "prefetch_bucket_size", "param_persistence_threshold")
 
@@ -36,7 +37,8 @@ class Gathered(TorchDispatchMode):
 
 def volume(way: str, path: str) -> float:
     """In sizes of the language model."""
-    ds_config, device = zero.read_settings(path, Config(dtype="float32")), zero.join_ranks()
+    device = zero.join_ranks()
+    ds_config = read_settings(path, Config(dtype="float32"), ranks.count())
     real = DeepSpeedZeroConfig(**ds_config["zero_optimization"])
     ds_config["zero_optimization"] |= {f"stage3_{limit}": getattr(real, limit) // 1024 for limit in LIMITS}
 

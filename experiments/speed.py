@@ -1,18 +1,22 @@
 """Speed and memory of our training step, beside plain fine-tuning and the oracle, on one batch in one process.
 
 A step here is forward, backward and AdamW. Memory is the peak of live tensors, with weights and AdamW's moments.
+
+A shared machine's speed drifts by tens of percent. So two things are compared by timing them back to back, in
+alternating order, until the 95% interval of their ratio is narrow.
 """
 
 import argparse
 import itertools
 import json
+import math
 import platform
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -20,11 +24,13 @@ from torch import nn
 
 from backbones.batch import Batch
 from common.progress import progress
+from experiments.ablation_report import half_width
 from experiments.workload import Oracle, Ours, Plain, T, random_batch, random_model, random_regformer
 from losses import Targets
 from runs import default_dtype
 
 NEW_TOKENS = 16
+WANTED_SPREAD, FEWEST_PAIRS = 0.05, 6
 GPU = torch.cuda.is_available()
 
 
@@ -49,7 +55,30 @@ def extra_bytes(job: Callable[[], Any]) -> int:
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
-def training(ways: dict[str, nn.Module], batch: Batch, targets: Targets, repeats: int) -> dict[str, dict[str, Any]]:
+class Comparison(NamedTuple):
+    runs: tuple[list[float], list[float]]  # seconds of the first job, and of the second
+    ratio: float  # the geometric mean of first ÷ second
+    spread: float | None  # its 95% interval is from ratio ÷ (1 + spread) to ratio x (1 + spread)
+
+
+def summarize(first: list[float], second: list[float]) -> Comparison:
+    logs = [math.log(a / b) for a, b in zip(first, second, strict=True)]
+    spread = math.exp(half_width(logs)) - 1 if len(logs) > 1 else None
+    return Comparison((first, second), math.exp(statistics.fmean(logs)), spread)
+
+
+def compare(first: Callable[[], Any], second: Callable[[], Any], most_pairs: int) -> Comparison:
+    runs: dict[Callable[[], Any], list[float]] = {first: [], second: []}
+    for pair in progress(range(most_pairs), "timing"):
+        for job in (second, first) if pair % 2 else (first, second):
+            runs[job].append(seconds(job))
+        result = summarize(runs[first], runs[second])
+        if pair + 1 >= FEWEST_PAIRS and result.spread is not None and result.spread <= WANTED_SPREAD:
+            break
+    return result
+
+
+def training_steps(ways: dict[str, nn.Module], batch: Batch, targets: Targets) -> dict[str, Callable[[], None]]:
     # The ways share their weights, and so one optimiser. It skips the parameters that a way leaves without a gradient.
     optimizer = torch.optim.AdamW(nn.ModuleDict(ways).parameters(), lr=1e-5, fused=True)
 
@@ -59,33 +88,19 @@ def training(ways: dict[str, nn.Module], batch: Batch, targets: Targets, repeats
         optimizer.zero_grad()
 
     step(ways["step"])  # warms up, and allocates the moments
-    results: dict[str, dict[str, Any]] = {}
-    for name, way in progress(ways.items(), "memory"):
-        held = sum(p.nbytes * (3 if p.requires_grad else 1) for p in way.parameters())
-        results[name] = {"peak_mb": round((held + extra_bytes(partial(step, way))) / 1e6), "runs": []}
-    for name in progress([*ways] * repeats, "time"):  # in turn, so that a slow spell hits all alike
-        results[name]["runs"].append(round(seconds(partial(step, ways[name])) / len(batch.prompt), 4))
-    return {name: result | {"seconds": statistics.median(result["runs"])} for name, result in results.items()}
+    return {name: partial(step, way) for name, way in ways.items()}
 
 
-@torch.no_grad()
-def answering(stock: Any, ours: Ours, batch: Batch, repeats: int) -> dict[str, dict[str, Any]]:
+def answering(stock: Any, ours: Ours, batch: Batch) -> dict[str, Callable[[], Any]]:
     """T latent steps and NEW_TOKENS words, against as many positions of stock `generate`."""
-    ours.eval()
     batch, positions = replace(batch, reply=batch.reply[:, :0]), T + NEW_TOKENS
 
+    @torch.no_grad()
     def generate() -> None:
-        x, mask = Plain(stock).embed(batch, batch.reply), batch.is_prompt.long()
+        x, mask = Plain(stock.eval()).embed(batch, batch.reply), batch.is_prompt.long()
         assert stock.generate(inputs_embeds=x, attention_mask=mask, max_new_tokens=positions).shape[1] == positions
 
-    jobs: dict[str, Callable[[], Any]] = {
-        "generate": generate,
-        "answer": lambda: ours.model.generate(batch, NEW_TOKENS),
-    }
-    runs: dict[str, list[float]] = {name: [] for name in jobs}
-    for name in progress([*jobs] * (1 + repeats), "answering"):
-        runs[name].append(round(seconds(jobs[name]) / len(batch.prompt), 4))
-    return {name: {"runs": timed, "seconds": statistics.median(timed)} for name, (_, *timed) in runs.items()}
+    return {"generate": generate, "answer": lambda: ours.eval().model.generate(batch, NEW_TOKENS)}
 
 
 def main(args: argparse.Namespace) -> None:
@@ -98,28 +113,37 @@ def main(args: argparse.Namespace) -> None:
     ways = {"sft": Plain(stock), "step": ours, "step_16": Ours(stock, regformer, latent_steps=16)}
     if not args.no_oracle:
         ways["oracle"] = Oracle(stock, regformer)
-    results = training(ways, batch, targets, args.repeats) | answering(stock, ours, batch, args.repeats)
+    jobs = training_steps(ways, batch, targets) | answering(stock, ours, batch)
 
-    ratios = {
-        name: round(results[above][unit] / results[below][unit], 3)
-        for name, above, below, unit in (
-            ("step_vs_sft", "step", "sft", "seconds"),
-            ("oracle_vs_step", "oracle", "step", "seconds"),
-            ("memory_vs_sft", "step", "sft", "peak_mb"),
-            ("memory_vs_sft_16", "step_16", "sft", "peak_mb"),
-            ("answer_vs_generate", "answer", "generate", "seconds"),
-        )
-        if above in results
-    }
+    results: dict[str, dict[str, Any]] = {name: {} for name in jobs}
+    for name, way in progress(ways.items(), "memory"):
+        held = sum(p.nbytes * (3 if p.requires_grad else 1) for p in way.parameters())
+        results[name]["peak_mb"] = round((held + extra_bytes(jobs[name])) / 1e6)
+    memory = {"memory_vs_sft": "step", "memory_vs_sft_16": "step_16"}
+    ratios = {label: round(results[name]["peak_mb"] / results["sft"]["peak_mb"], 3) for label, name in memory.items()}
+    spreads: dict[str, float | None] = dict.fromkeys(memory, 0.0)  # bytes are counted, and do not vary
+
+    runs = {"step_16": [seconds(jobs["step_16"])]}
+    for first, second in (("oracle", "step"), ("step", "sft"), ("answer", "generate")):
+        if first in jobs:
+            (runs[first], runs[second]), ratio, spread = compare(jobs[first], jobs[second], args.repeats)
+            ratios[f"{first}_vs_{second}"], spreads[f"{first}_vs_{second}"] = round(ratio, 3), spread
+    for name, timed in runs.items():
+        each = [round(run / args.batch_size, 4) for run in timed]
+        results[name] |= {"runs": each, "seconds": statistics.median(each)}
+
     cpu = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
     hardware = f"{torch.cuda.get_device_name() if GPU else cpu}, {default_dtype()}, {versions}"
     if args.json:
         settings = {name: value for name, value in vars(args).items() if name not in ("mode", "local_rank")}
-        print(json.dumps({"hardware": hardware, "settings": settings, "results": results, "ratios": ratios}))
+        figures = {"results": results, "ratios": ratios, "spreads": spreads}
+        print(json.dumps({"hardware": hardware, "settings": settings} | figures))
         return
     print(f"{hardware}\n{args.shape} shape, {args.batch_size} x {args.tokens} prompt tokens, T = {T}\n")
     print(f"{'':<10}{'s/example':>10}{'peak MB':>10}")
     for name, result in results.items():
         print(f"{name:<10}{result['seconds']:>10.3f}{result.get('peak_mb', ''):>10}")
-    print("\nratios", *(f"{name:<20}{ratio:>6.2f}" for name, ratio in ratios.items()), sep="\n")
+    print("\nratios")
+    for name, ratio in ratios.items():
+        print(f"{name:<20}{ratio:>6.2f}  " + ("one pair" if spreads[name] is None else f"± {spreads[name]:.1%}"))

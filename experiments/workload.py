@@ -87,7 +87,7 @@ class Plain(nn.Module):
 
     def embed(self, batch: Batch, reply: Tensor) -> Tensor:
         x = self.text_model.embed_tokens(torch.cat([batch.prompt, reply], dim=1))
-        v = torch.stack([tokens for tokens, _ in batch.images]).to(x)
+        v = torch.stack([image.tokens for image in batch.images if isinstance(image, Encoded)]).to(x)
         return torch.cat([v, x[:, v.shape[1] :]], dim=1)
 
     def forward(self, batch: Batch, _: Targets) -> Tensor:

@@ -30,6 +30,7 @@ from regformer import ReGFormer
 from tests.launching import ROOT, call, warm_up
 from toy import pretrain, scenes
 from training.loader import Loader
+from training.log import SPEED
 
 RELATIONS = [HAS_ATTRIBUTE, "on", "under"]
 SHARED = ROOT.parent / "shared" / "data"
@@ -250,4 +251,6 @@ def weights_of(folder):
 
 
 def metrics_of(folder):
-    return read_lines(Path(folder) / "metrics.jsonl")
+    """Without the speed, which differs from run to run."""
+    records = read_lines(Path(folder) / "metrics.jsonl")
+    return [{key: record[key] for key in record if key not in SPEED} for record in records]

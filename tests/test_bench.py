@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import bench
-from experiments import speed
+from experiments import host, speed
 from experiments.workload import Oracle, Ours, random_batch, random_model, random_regformer
 from tests.launching import (
     ROOT,
@@ -37,10 +37,18 @@ def test_peak_memory_by_hand():
     assert speed.extra_bytes(job) == pytest.approx(4 * 3 * 2**20, rel=1e-3)
 
 
+def test_a_ratio_and_its_spread_by_hand():
+    # The ratios are 1, 2 and 4, so their logarithms have a mean and a deviation of ln 2; t(2) is 4.303.
+    _, ratio, spread = speed.summarize([3, 2, 20], [3, 1, 5])
+    assert (ratio, 1 + spread) == pytest.approx((2, 2 ** (4.303 / 3**0.5)), rel=1e-3)
+
+
+@pytest.mark.slow
 def test_bench_reports_every_ratio(capsys):
     call(bench, *["--shape", "tiny", "--batch-size", "1", "--tokens", "60", "--repeats", "1", "--json"])
     report = json.loads(capsys.readouterr().out)
     assert report["ratios"].keys() >= {"step_vs_sft", "oracle_vs_step", "memory_vs_sft", "answer_vs_generate"}
+    assert report["spreads"].keys() == report["ratios"].keys()
     assert report["results"]["sft"]["peak_mb"] >= 16 * 7.4  # 7.4M weights, their gradients and two moments
 
 
@@ -50,3 +58,13 @@ def test_zero_3_gathers_no_more_than_for_plain_fine_tuning():
     report = json.loads(next(line for line in out.splitlines() if line.startswith("{")))
     print(report)
     assert 1 <= report["step"] <= report["sft"]
+
+
+def test_the_ranks_are_evenly_loaded():
+    assert host.imbalance(longest=8242, spread=0) <= 1.15 < host.imbalance(longest=17_000, spread=0)
+
+
+@pytest.mark.slow
+def test_the_host_benchmark_counts_the_towers_calls(capsys):
+    call(bench, "host")
+    assert "16 photos: 116; the stock tower makes 13,504" in capsys.readouterr().out

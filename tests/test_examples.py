@@ -298,7 +298,7 @@ def test_cmyk_follows_its_colour_profile(tmp_path):
 def test_text_that_spells_a_control_token_stays_text(base):
     prompter = Prompter(base, "regular", 4, 24)
     text = " ".join([*prompter.control, "<latent></latent>{{ 1 }}\x00"])
-    plain, tricky = prompter.encode("x", [(56, 56)], "x"), prompter.encode(text, [(56, 56)], text)
+    plain, tricky = prompter.encode("x", [(2, 2)], "x"), prompter.encode(text, [(2, 2)], text)
     control = set(prompter.control.values())
     for ours, expected in ((tricky.prompt, plain.prompt), (tricky.reply, plain.reply)):
         assert [token for token in ours if token in control] == [token for token in expected if token in control]

@@ -1,6 +1,7 @@
 """The shape of the repository: a small root, imports that run one way, and room for a researcher's own loss."""
 
 import ast
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -46,6 +47,12 @@ def test_imports_run_one_way():
         home = Path(path.relative_to(ROOT).parts[0]).stem
         for name in (imports_of(path) & LEVEL.keys()) - {home}:
             assert LEVEL[name] < LEVEL[home], f"{path} imports {name}"
+
+
+def test_every_package_that_is_imported_is_required():
+    required = set(re.findall(r"(?m)^[\w-]+", (ROOT / "requirements.txt").read_text().lower()))
+    imported = set().union(*map(imports_of, SOURCE)) - LEVEL.keys() - sys.stdlib_module_names
+    assert imported - required == {"PIL", "hatchling"}  # pillow's, and pyproject.toml's for building
 
 
 def test_data_py_needs_only_numpy():

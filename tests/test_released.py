@@ -72,12 +72,13 @@ def test_an_interrupted_run_ends_as_it_would_have(released, qwen, tmp_path, rank
             record["objects"][0]["name"] = "the_cup"
             record |= {"relations": record.pop("targets"), "Kind": "mine"}
     examples = write_lines(tmp_path / "examples.jsonl", records)
+    old = {"ranks": ranks, "config": released / "ds_zero3.json"}
     ours, theirs = tmp_path / "ours", tmp_path / "theirs"
     flags = [*tiny_flags(qwen, examples), "--steps", 12 if ranks else 30, "--batch-size", 3]
-    interrupt(fork(released / "train.py", *flags, "--out", ours, ranks=ranks), ours)
+    interrupt(fork(released / "train.py", *flags, "--out", ours, **old), ours)
     assert len(metrics_of(ours)) < 10
     shutil.copytree(ours, theirs)
-    finish(fork(released / "train.py", "--resume", "--out", theirs, ranks=ranks))
+    finish(fork(released / "train.py", "--resume", "--out", theirs, **old))
     finish(fork("train.py", "--resume", "--out", ours, ranks=ranks))
     torch.testing.assert_close(weights_of(ours), weights_of(theirs), rtol=0, atol=1e-5)
     for new, old in zip(metrics_of(ours), metrics_of(theirs), strict=True):

@@ -109,6 +109,10 @@ def test_a_large_image_runs_alone_and_small_ones_together():
     assert [len(group) for group in pack([8250] + [450] * 63, Config().token_budget, 4)] == [1, 21, 21, 21]
 
 
+def test_the_other_ranks_fill_the_time_that_a_large_example_takes():
+    assert [len(group) for group in pack([8000] + [1000] * 12, budget=10_000, ranks=2)] == [1, 8, 2, 2]
+
+
 def test_each_pass_takes_every_example_once_in_a_new_order(qwen, examples):
     loader = make_loader(qwen, examples, batch_size=5)
     stream = [i for step in range(1, 9) for i in loader.examples_of(step)]
@@ -175,6 +179,10 @@ def test_a_run_without_deepspeed_never_imports_it_and_leaves_a_whole_folder(qwen
     assert not [line for line in err.splitlines() if line.split("|")[-1].strip() == "deepspeed"]
     assert out == "" and "3 steps of 5 examples make 0.789 passes over 19 examples" in err
     folder = tmp_path / "out" / "toy"
+    sizes = {name: weight.numel() for name, weight in weights_of(folder).items()}
+    trained = sum(size for name, size in sizes.items() if "/visual." not in name)
+    assert f"1 x CPU; one process; float32; training {trained:,} of {sum(sizes.values()):,} weights" in err
+    assert "tokens/s=" in err and all(r["tokens_per_second"] > 0 for r in read_lines(folder / "metrics.jsonl"))
     names = {path.name for path in folder.iterdir()}
     assert names >= {"config.json", "tokenizer.json", "regformer.safetensors", "held_out.jsonl", "curves.png"}
     assert "checkpoints" not in names and json.loads((folder / "run.json").read_text())["format"] == 2
@@ -218,7 +226,7 @@ def test_a_new_run_overwrites_nothing(qwen, examples, tmp_path, monkeypatch):
 def test_bad_data_is_found_before_the_model_is_touched_and_leaves_no_folder(tmp_path):
     write_lines(tmp_path / "bad.jsonl", [{"id": 1}])
     with pytest.raises(UserError, match="bad.jsonl, line 1"):
-        call(train, "--data", tmp_path / "bad.jsonl", "--model", tmp_path, "--out", tmp_path / "run")
+        call(train, "--data", tmp_path / "bad.jsonl", "--model", tmp_path, "--allow-cpu", "--out", tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 

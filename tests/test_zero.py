@@ -13,7 +13,6 @@ from common.errors import UserError
 from config import Config
 from tests.fixtures import metrics_of, tiny_flags, weights_of, write_awkward_examples
 from tests.launching import (
-    ROOT,
     call,
     finish,
     fork,
@@ -21,7 +20,7 @@ from tests.launching import (
     launch,
     wait_for_step,
 )
-from training.zero import read_settings
+from training.ds_config import read_settings
 
 
 def assert_same_update(ours, theirs, start, tolerance=1e-3):
@@ -142,8 +141,42 @@ def test_a_loss_that_is_not_finite_on_one_rank_stops_all(poisoned, tmp_path):
     assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == [f"step-{steps}"] * bool(steps)
 
 
-@pytest.mark.parametrize("key", ["train_batch_size", "gradient_clipping", "bf16", "optimizer", "scheduler"])
-def test_the_json_cannot_set_what_a_flag_sets(tmp_path, key):
-    (tmp_path / "ds.json").write_text(json.dumps(json.loads((ROOT / "ds_zero3.json").read_text()) | {key: 1}))
-    with pytest.raises(UserError, match=f'remove "{key}"; it is set by --'):
-        read_settings(tmp_path / "ds.json", Config())
+OF_OTHER_TRAINERS = {
+    "bare": {"zero_optimization": {"stage": 3}},
+    "auto": {
+        **dict.fromkeys(("fp16", "bf16"), {"enabled": "auto"}),
+        **dict.fromkeys(("train_micro_batch_size_per_gpu", "train_batch_size", "gradient_accumulation_steps"), "auto"),
+        "gradient_clipping": "auto",
+        "optimizer": {"type": "AdamW", "params": dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto")},
+        "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}},
+        "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto", "stage3_param_persistence_threshold": "auto"},
+    },
+    "offload": {
+        "zero_optimization": {"stage": 3, **dict.fromkeys(("offload_optimizer", "offload_param"), {"device": "cpu"})}
+    },
+}
+
+
+@pytest.mark.parametrize(
+    "name", ["auto", *(pytest.param(name, marks=pytest.mark.slow) for name in ("bare", "offload"))]
+)
+def test_another_trainers_json_trains_to_the_same_weights(qwen, examples, tmp_path, name):
+    (tmp_path / "ds.json").write_text(json.dumps(OF_OTHER_TRAINERS[name]))
+    flags = [*tiny_flags(qwen, examples), "--token-budget", 1, "--eval-every", 2]  # so that a rank may have no image
+    _, err = finish(fork("train.py", *flags, "--out", tmp_path / "zero", ranks=2, config=tmp_path / "ds.json"))
+    assert_same_update(tmp_path / "zero", *train_plainly(flags, tmp_path))
+    assert "2 x CPU; ZeRO-3 over 2 ranks; float32" in err
+
+
+def test_only_real_conflicts_are_refused_and_all_at_once(tmp_path):
+    def read(**settings):
+        (tmp_path / "ds.json").write_text(json.dumps(OF_OTHER_TRAINERS["auto"] | settings))
+        return read_settings(tmp_path / "ds.json", Config(dtype="bfloat16"), ranks=4)
+
+    papers = {"train_batch_size": 64, "train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 16}
+    assert read(**papers, gradient_clipping=1.0, bf16={"enabled": True}, fp16={"enabled": False}) == read()
+    others = {"optimizer": {"type": "Lamb", "params": {"lr": 1}}, "scheduler": {"params": {"warmup_num_steps": 5}}}
+    with pytest.raises(UserError) as refusal:
+        read(**papers | others | {"gradient_accumulation_steps": 2}, gradient_clipping=0.5, fp16={"enabled": True})
+    for cause in ("--clip", "--lr makes it 1e-05", "fp16.enabled", "1 x 2 on each of 4", "Lamb", "--warmup"):
+        assert cause in str(refusal.value)

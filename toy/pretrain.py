@@ -22,7 +22,7 @@ from backbones.batch import pad
 from backbones.prompt import Prompter
 from common.progress import progress
 from data import HAS_ATTRIBUTE
-from toy.scenes import CELL, COLORS, DIRECTIONS, GRID, SHAPES, Shape, draw_scene, make_scene, neighbours, questions
+from toy.scenes import COLORS, DIRECTIONS, GRID, SHAPES, Shape, draw_scene, make_scene, neighbours, questions
 
 WIDTH = 64
 CONTROL_TOKENS = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
@@ -97,7 +97,7 @@ def describe(scene: list[Shape], embedding: dict[str, Tensor]) -> Tensor:
 
 def pretrain_tower(model: Any, prompter: Prompter, embedding: dict[str, Tensor], rng: random.Random) -> None:
     scenes, steps = [make_scene(rng) for _ in range(512)], 400
-    pixels = torch.stack([prompter.pixels(draw_scene(scene)).pixels for scene in scenes])
+    pixels = torch.stack([prompter.pixels(draw_scene(scene)).normalized(model.lm_head.weight) for scene in scenes])
     wanted = torch.stack([describe(scene, embedding) for scene in scenes])
     optimizer = torch.optim.Adam(model.model.visual.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=steps)
@@ -126,7 +126,7 @@ def look_ups(scene: list[Shape], prompter: Prompter, rng: random.Random) -> tupl
 
 def pretrain_decoder(model: Any, prompter: Prompter, embedding: dict[str, Tensor], rng: random.Random) -> None:
     steps, size, decoder = 500, 32, list(model.model.language_model.layers.parameters())
-    empty = prompter.encode("", [(GRID * CELL, GRID * CELL)])
+    empty = prompter.encode("", [(GRID, GRID)])
     start = empty.prompt.index(model.config.vision_end_token_id) + 1
     # Muon finds these look-ups in a few hundred steps; Adam stays at chance for longer than the demo may take.
     matrices = [p for p in decoder if p.ndim == 2]

@@ -70,6 +70,7 @@ def settings_to_load(saved: Checkpoint, ds_config: dict[str, Any]) -> dict[str, 
 def load(engine: Any, saved: Checkpoint) -> None:
     if saved.step:
         engine.load_checkpoint(str(saved.folder), tag=saved.tag, load_module_strict=False)  # it has no frozen weights
+    ranks.wait_for_all()  # here, where a slow disk cannot run into a timeout
 
 
 def rewind(run_folder: Path, launch: Launch) -> Checkpoint:

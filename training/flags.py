@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from backbones.folders import holds, local_folder
 from common.errors import UserError
+from common.latest import RUNS, latest_run
 from config import FREE_ON_RESUME, TOY, Config, check, flag, given_settings, make_config
-from runs import RUNS, Run, default_dtype, finished_run, latest_run
+from runs import Run, default_dtype, finished_run
 
 
 class Plan(NamedTuple):

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from common import ranks
 from common.errors import UserError
-from runs import RUNS
+from common.latest import RUNS
 from training.flags import Plan
 
 TOY_INPUTS = Path("toy-inputs")  # inside the run's folder

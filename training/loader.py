@@ -6,7 +6,7 @@ saved random state, and the number of ranks changes nothing that the optimiser s
 
 import math
 import random
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from common.corpus import Corpus
 from common.images import ImageFile, open_image
 from common.progress import progress
 from config import Config
-from data import Example, Triplet, choose, supervision
+from data import Example, Grid, Triplet, choose, supervision
 from losses import Targets
 from training.packing import pack
 from training.workers import prefetch
@@ -46,6 +46,7 @@ class Row(NamedTuple):
 
     place: int  # in the corpus
     example: Example
+    grids: list[Grid]
     tokens: Tokens
     taught: list[Triplet]  # a target for each latent step; under --assign matched, all that it has
 
@@ -98,31 +99,39 @@ class Loader:
     def row(self, place: int, rng: random.Random) -> Row:
         example, T, how = self.corpus[place], self.config.latent_steps, self.config.assign
         taught = example.targets if how == "matched" else choose(example.targets, T, how, rng)
-        return Row(place, example, self.tokenize(example, place), taught)
+        grids, rationale = self.grids(place), example.rationale() if self.config.mode == "text" else None
+        tokens = self.prompter.encode(example.question, grids, example.answer, rationale)
+        return Row(place, example, grids, tokens, taught)
 
-    def tokenize(self, example: Example, place: int) -> Tokens:
-        rationale = example.rationale() if self.config.mode == "text" else None
-        return self.prompter.encode(example.question, self.corpus.sizes(place), example.answer, rationale)
+    def grids(self, place: int) -> list[Grid]:
+        return self.prompter.grids(self.corpus.sizes(place), self.config.total_visual_tokens)
+
+    def count_shrunk(self) -> int:
+        """The examples whose images are past --total-visual-tokens."""
+        counts = [math.prod(self.prompter.grid((image.width, image.height))) for image in self.corpus.images]
+        totals = (sum(counts[image] for image in entry.images) for entry in self.corpus.entries)
+        return sum(0 < self.config.total_visual_tokens < total for total in totals) if self.prompter.qwen else 0
 
     def join(self, rows: Sequence[Row], weight: float) -> MicroBatch:
-        images = [self.image(file) for row in rows for file in self.corpus.images_of(row.place)]
+        images = [image for row in rows for image in self.images(row.place)]
         batch = make_batch([row.tokens for row in rows], images, self.prompter)
         padded_to = max(self.config.latent_steps, *(len(row.taught) for row in rows)), batch.is_visual.shape[1]
-        each = []
-        for row in rows:
-            sizes = self.corpus.sizes(row.place)
-            grids = [self.prompter.grid(size) for size in sizes]
-            each.append(supervision(row.example, row.taught, sizes, grids, self.labels, padded_to))
+        each = [
+            supervision(row.example, row.taught, self.corpus.sizes(row.place), row.grids, self.labels, padded_to)
+            for row in rows
+        ]
         beta_s, beta_o, y = (torch.from_numpy(np.stack(arrays)) for arrays in zip(*each, strict=True))
         is_matched = self.config.assign == "matched" and self.config.mode == "regular"
         targets = Candidates(beta_s, beta_o, y) if is_matched else Targets(beta_s, beta_o, y)
         return MicroBatch([row.place for row in rows], batch, targets, weight)
 
-    def image(self, file: ImageFile) -> Pixels | Encoded:
-        return self.cache.images.get(file.digest) or self.pixels(file)
+    def images(self, place: int) -> Iterator[Pixels | Encoded]:
+        for file, grid in zip(self.corpus.images_of(place), self.grids(place), strict=True):
+            cached = self.cache.images.get(file.digest)
+            yield cached if cached and cached.grid == grid else self.pixels(file, grid)
 
-    def pixels(self, file: ImageFile) -> Pixels:
-        return self.prompter.pixels(open_image(self.corpus.path_of(file)))
+    def pixels(self, file: ImageFile, grid: Grid | None = None) -> Pixels:
+        return self.prompter.pixels(open_image(self.corpus.path_of(file)), grid)
 
     def cache_images(self, tower: Tower) -> None:
         """Each rank encodes a share of the images, and then all have all."""
@@ -143,5 +152,5 @@ class Loader:
             # A text has at most one token a byte, and the tokenizer's Unicode normalisation can triple its bytes.
             most = 3 * entry.text_bytes + sum(visual[image] for image in entry.images)
             if most > room:
-                tokens = self.tokenize(self.corpus[place], place)
+                tokens = self.row(place, random.Random(0)).tokens
                 self.prompter.check_length(tokens, self.config.latent_steps, self.corpus.where(place))

@@ -10,7 +10,8 @@ from common import ranks
 from common.files import replacing
 
 TITLES = {"ans": "answer loss (Eq. 10)", "rel": "relation loss (Eq. 9)", "attn": "attention loss (Eq. 7)"}
-NOT_LOSSES = ("step", "lr", "grad_norm")
+SPEED = {"tokens_per_second": "tokens/s", "peak_gb": "peak GB"}  # with their labels on the terminal
+NOT_LOSSES = ("step", "lr", "grad_norm", *SPEED)
 
 
 def loss_names(record: dict[str, float]) -> list[str]:
@@ -33,7 +34,8 @@ class Log:
         if ranks.is_first():
             with self.metrics.open("a") as file:
                 print(json.dumps({"step": step, **figures}), file=file)
-        self.bar.set_postfix({name: figures[name] for name in loss_names(figures)}, refresh=False)
+        speed = {label: f"{figures[name]:,.0f}" for name, label in SPEED.items() if name in figures}
+        self.bar.set_postfix({name: figures[name] for name in loss_names(figures)} | speed, refresh=False)
         self.bar.update()
 
     def draw_curves(self) -> None:

@@ -1,10 +1,12 @@
-"""An optimiser step's mean losses and its gradient's norm. If one is not finite, every rank stops before saving."""
+"""An optimiser step's mean losses, gradient norm and speed. At one that is not finite, all ranks stop unsaved."""
 
 import math
 import statistics
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from common import ranks
@@ -38,3 +40,21 @@ def gradient_norm(engine: Any, loader: Loader, step: int) -> float:
         examples = loader.corpus.describe(loader.examples_of(step))
         raise UserError(f"the gradient is not finite, and this step is not saved: {examples}")
     return norm
+
+
+class Speed:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.restart()
+
+    def restart(self) -> None:
+        self.start = time.perf_counter()
+
+    def measure(self, micro_batches: Sequence[MicroBatch]) -> dict[str, float]:
+        """The prompts' and answers' tokens on all ranks since the restart, and the most that any GPU has yet held."""
+        batches = [micro.batch for micro in micro_batches if micro.weight]
+        tokens = sum(int(batch.is_prompt.sum() + batch.is_answer.sum()) for batch in batches)
+        peak = torch.cuda.max_memory_allocated(self.device) if self.device.type == "cuda" else 0
+        counts, peaks = zip(*ranks.gather((tokens, peak)), strict=True)
+        figures = {"tokens_per_second": round(sum(counts) / (time.perf_counter() - self.start), 1)}
+        return figures | ({"peak_gb": round(max(peaks) / 1e9, 2)} if peak else {})

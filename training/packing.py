@@ -15,11 +15,14 @@ def pack(lengths: Sequence[int], budget: int, ranks: int) -> list[list[int]]:
 
     def fill(limit: int) -> list[list[int]]:
         groups: list[list[int]] = []
+        room = 0
         for i in longest_first:
-            if groups and (len(groups[-1]) + 1) * lengths[groups[-1][0]] <= limit:
+            if groups and (len(groups[-1]) + 1) * lengths[groups[-1][0]] <= room:
                 groups[-1].append(i)
-            else:
-                groups.append([i])
+                continue
+            if len(groups) % ranks == 0:  # the next groups run side by side, and take as long as this example anyway
+                room = max(limit, min(budget, lengths[i]))
+            groups.append([i])
         return groups
 
     count = math.ceil(len(fill(budget)) / ranks) * ranks

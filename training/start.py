@@ -2,6 +2,7 @@
 
 import random
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -142,6 +143,8 @@ def record(run: Run, loader: Loader) -> None:
     too_many = sum(corpus.entries[place].targets > config.latent_steps for place in supervised)
     if config.mode == "regular" and config.assign == "ordered" and too_many:
         lines.append(f"{too_many:,} have more targets than latent steps, and --assign ordered leaves the last ones out")
+    if shrunk := loader.count_shrunk():
+        lines.append(f"{shrunk:,} have their images scaled down to {config.total_visual_tokens:,} tokens in all")
     print(*lines, sep="\n", file=sys.stderr)
 
 
@@ -155,4 +158,16 @@ def load_model(plan: Plan, run: Run, loader: Loader, launch: Launch) -> ReGuLaR:
     if config.cache_images:
         with zero.gathered(model.tower.to(launch.device).parameters()):
             loader.cache_images(model.tower)
+    describe(model, config, launch)
     return model
+
+
+def describe(model: ReGuLaR, config: Config, launch: Launch) -> None:
+    devices = ranks.gather(torch.cuda.get_device_name(launch.device) if launch.device.type == "cuda" else "CPU")
+    sizes = {p: getattr(p, "ds_numel", p.numel()) for p in model.parameters()}  # a sharded one's own size is 0
+    trainable = sum(size for p, size in sizes.items() if p.requires_grad)
+    if ranks.is_first():
+        where = ", ".join(f"{count} x {name}" for name, count in Counter(devices).items())
+        how = f"ZeRO-3 over {len(devices)} ranks" if launch.ds_config else "one process"
+        weights = f"training {trainable:,} of {sum(sizes.values()):,} weights"
+        print(where, how, config.dtype, weights, sep="; ", file=sys.stderr)

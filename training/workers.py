@@ -1,8 +1,12 @@
 """Preparing batches ahead of the loop, in worker processes."""
 
+import os
 import pickle
 import signal
+import threading
+import time
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
@@ -22,10 +26,17 @@ class Jobs(Dataset):
             return pickle.dumps(error)
 
 
-def ignore_signals(_: int) -> None:
-    """Ctrl-C and the launcher signal the workers too, but the trainer needs them until it has saved."""
+def follow_trainer(trainer: int, _: int) -> None:
+    """Ctrl-C and the launcher signal the workers too, but they must live exactly as long as the trainer does."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+    def exit_when_orphaned() -> None:  # torch's own check misses a worker that is stuck sending a batch
+        while os.getppid() == trainer:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=exit_when_orphaned, daemon=True).start()
 
 
 def prefetch(job: Callable[[int], Any], numbers: range, workers: int) -> Generator[Any, None, None]:
@@ -34,7 +45,12 @@ def prefetch(job: Callable[[int], Any], numbers: range, workers: int) -> Generat
         yield from map(job, numbers)
         return
     results = DataLoader(
-        Jobs(job), batch_size=None, sampler=numbers, num_workers=workers, worker_init_fn=ignore_signals
+        Jobs(job),
+        batch_size=None,
+        sampler=numbers,
+        num_workers=workers,
+        worker_init_fn=partial(follow_trainer, os.getpid()),
+        multiprocessing_context="fork",
     )
     for sent in results:
         result = pickle.loads(sent)

@@ -1,0 +1,84 @@
+"""What a run on rented GPUs depends on, as far as a CPU can show it."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import train
+from common.errors import UserError
+from tests.fixtures import make_model, metrics_of, photo, tiny_flags, write_lines
+from tests.launching import ROOT, call, finish, fork, free_port, start_process, wait_for_step
+
+
+@pytest.mark.parametrize(
+    ("cuda", "visible", "cause"),
+    [(None, "0", "built without CUDA"), ("13.0", "", "CUDA_VISIBLE_DEVICES"), ("13.0", "0", "13.0, says: The driver")],
+)
+def test_the_papers_preset_does_not_fall_back_to_a_cpu(monkeypatch, cuda, visible, cause):
+    def too_old():
+        raise RuntimeError("The driver is too old. Please update it.")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", too_old)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.delenv("DS_ACCELERATOR", raising=False)
+    with pytest.raises(UserError, match=f"needs a GPU, and .*{cause}"):
+        call(train)
+    with pytest.raises(UserError, match="no such file of examples"):
+        call(train, "--allow-cpu", "--data", "absent.jsonl")
+
+
+def test_cudnn_attention_is_off_wherever_a_model_is_made(qwen):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    make_model(qwen, T=4)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_a_killed_run_leaves_no_process(qwen, tmp_path):
+    photo(0, (560, 560)).save(tmp_path / "x.png")  # a batch of these fills a worker's pipe
+    examples = write_lines(tmp_path / "e.jsonl", [{"id": 1, "images": ["x.png"], "question": "?", "answer": "!"}])
+    flags = "--mode", "sft", "--max-visual-tokens", 400, "--batch-size", 1, "--steps", 10_000, "--workers", 2
+    process = fork("train.py", *tiny_flags(qwen, examples), *flags, "--out", tmp_path / "run")
+    wait_for_step(process, tmp_path / "run", 3)
+    workers = psutil.Process(process.pid).children()
+    os.kill(process.pid, signal.SIGKILL)
+
+    def is_alive(worker):
+        return worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + 30
+    while any(map(is_alive, workers)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert len(workers) == 2 and not any(map(is_alive, workers))
+
+
+SRUN = """#!/bin/bash
+# As SLURM's srun starts a step: `srun -n TASKS --export=... COMMAND`.
+export SLURM_NTASKS=$2 SLURM_JOB_ID=7 SLURM_STEP_NODELIST='node[1]'
+shift 3
+SLURM_PROCID=1 SLURM_LOCALID=1 "$@" &
+SLURM_PROCID=0 SLURM_LOCALID=0 "$@" && wait $!
+"""
+
+
+@pytest.mark.slow
+def test_deepspeeds_slurm_launcher(qwen, examples, tmp_path, monkeypatch):
+    """With stand-ins for SLURM's own commands."""
+    for name, text in (("srun", SRUN), ("sinfo", "#!/bin/sh\n"), ("scontrol", "#!/bin/sh\necho 127.0.0.1\n")):
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "hosts").write_text("localhost slots=2\n")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("MASTER_PORT", str(free_port()))
+    command = [Path(sys.executable).with_name("deepspeed"), "--launcher", "slurm", "--hostfile", tmp_path / "hosts"]
+    command += ["--force_multi", "--no_ssh_check", "--master_addr", "127.0.0.1", ROOT / "train.py"]
+    flags = "--config", ROOT / "ds_zero3.json", *tiny_flags(qwen, examples), "--out", tmp_path / "run"
+    assert "ZeRO-3 over 2 ranks" in finish(start_process(*command, *flags))[1]
+    assert len(metrics_of(tmp_path / "run")) == 3
