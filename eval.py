@@ -128,10 +128,10 @@ def revision_of(args: argparse.Namespace, name: str, place: Path) -> dict[str, s
     return {"revision": f"{BENCHMARKS[name].hub}@{place.name}"} if name in PAPER and not args.data else {}
 
 
-def trained_on(run: runs.Run, path: Path, limit: int | None) -> list[str]:
-    """The ids of the examples whose photos the run has seen in training."""
+def trained_on(run: runs.Run, path: Path, limit: int | None) -> list[str] | None:
+    """The ids of the examples whose photos the run has seen in training; None if it kept no record."""
     if not run.photos_file.exists():
-        return []
+        return None
     corpus = Corpus(path, benchmarks.format_of(path))
     places = seen_examples(corpus, Seen.read(run.photos_file))
     return [corpus[place].id for place in range(len(corpus))[:limit] if place in places]

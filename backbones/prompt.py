@@ -115,8 +115,11 @@ class Prompter:
             pixels = images([image], **as_bytes).pixel_values[0]  # (1, 3, height, width)
             return Pixels(pixels.byte(), (rows, columns), mean[:, None, None], std[:, None, None])
         resized = resize(pil_to_tensor(image), [rows * self.token_side, columns * self.token_side], images.resample)
-        pixels = images([resized], do_resize=False, **as_bytes).pixel_values  # a row for each patch, colour by colour
-        return Pixels(pixels, (rows, columns), *(x.repeat_interleave(pixels.shape[1] // 3) for x in (mean, std)))
+        patches = images([resized], do_resize=False, **as_bytes).pixel_values
+        # Qwen takes an image as a video of identical frames. One is kept, and subtracting the mean repeats it.
+        frames = images.temporal_patch_size
+        pixels = patches.unflatten(1, (3, frames, -1))[:, :, :1].clone()  # (patches, colours, 1, a patch's pixels)
+        return Pixels(pixels, (rows, columns), mean[:, None, None].repeat(1, frames, 1), std[:, None, None])
 
     def encode(
         self, question: str, grids: Sequence[Grid], answer: str | None = None, rationale: str | None = None

@@ -14,9 +14,9 @@ from data import Grid
 
 
 class Pixels(NamedTuple):
-    """An image for the tower. It stays in bytes, a quarter of the size, until it is on the GPU."""
+    """An image for the tower. It stays in bytes, which are quick to send, until it is on the GPU."""
 
-    pixels: Tensor  # from 0 to 255, in the processor's own layout
+    pixels: Tensor  # from 0 to 255; for Qwen, patch by patch
     grid: Grid  # its visual tokens run over this, row by row
     mean: Tensor  # what the processor would subtract from them,
     std: Tensor  # and divide them by
@@ -65,7 +65,7 @@ class Tower(nn.Module):
         if not images:
             return []
         patches = [(1, 2 * image.grid[0], 2 * image.grid[1]) for image in images]  # a token is 2 x 2 patches
-        pixels = torch.cat([image.normalized(weight) for image in images])
+        pixels = torch.cat([image.normalized(weight) for image in images]).flatten(1)
         output = self.encoder(pixels, grid_thw=torch.tensor(patches, device=weight.device))
         tokens = torch.cat([output.pooler_output, *output.get("deepstack_features", ())], dim=1)
         return tokens.split([math.prod(image.grid) for image in images])

@@ -35,13 +35,13 @@ def wait_for_all() -> None:
 
 
 def on_first(job: Callable[[], Value]) -> Value:
-    """Run a job on rank 0 while the others wait, and give all of them its result, or the user's mistake."""
+    """Run a job on rank 0 while the others wait, and give all of them its result, or its error."""
     result: Any = None
     try:
         result = job() if is_first() else None
-    except UserError as error:
+    except (UserError, OSError) as error:
         result = error
     result = gather(result)[0]
-    if isinstance(result, UserError):
+    if isinstance(result, UserError | OSError):
         raise result
     return result

@@ -17,7 +17,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SCRIPTS = ("train", "infer", "eval", "prepare", "ablate", "bench")
 FILE_TYPES = (".py", ".json", ".jsonl", ".png", ".safetensors", ".parquet", ".tsv", ".txt", ".zip", ".csv", ".md")
 VARIABLES = {"reply", "steps"}  # of the example in Python; any other dotted name must be importable
-OF_LAUNCHERS = {"--num_gpus", "--num_accelerators", "--hostfile", "--nproc-per-node"}
+OF_LAUNCHERS = {"--launcher", "--launcher_args", "--kill-on-bad-exit", "--num_accelerators", "--hostfile", "--nproc-per-node"}
 
 
 def help_of(capsys, script, *words):

@@ -63,7 +63,9 @@ def test_with_qwens_own_files_the_tokens_pixels_and_logits_are_the_stock_ones(re
         ((_, batch, *_),) = loader.micro_batches([i], "")
         assert torch.cat([batch.prompt, batch.reply], dim=1).equal(inputs.input_ids)
         if batch.images:
-            assert torch.cat([image.normalized(torch.ones(1)) for image in batch.images]).equal(inputs.pixel_values)
+            assert torch.cat([image.normalized(torch.ones(1)).flatten(1) for image in batch.images]).equal(
+                inputs.pixel_values
+            )
         ours = model(batch).logits
         torch.testing.assert_close(ours, stock(**inputs).logits[0, -len(ours) - 1 : -1], atol=1e-4, rtol=0)
     stops = loader.prompter.processor.tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"])

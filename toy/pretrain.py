@@ -103,7 +103,7 @@ def pretrain_tower(model: Any, prompter: Prompter, embedding: dict[str, Tensor],
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=steps)
     for _ in progress(range(steps), "pretraining the toy's vision tower"):
         chosen, patches = torch.randint(len(scenes), (16,)), torch.tensor([[1, 2 * GRID, 2 * GRID]] * 16)
-        v = model.model.visual(pixels[chosen].flatten(0, 1), grid_thw=patches).pooler_output
+        v = model.model.visual(pixels[chosen].flatten(0, 1).flatten(1), grid_thw=patches).pooler_output
         F.mse_loss(v, wanted[chosen].flatten(0, 1)).backward()
         optimizer.step()
         schedule.step()
