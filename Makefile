@@ -8,11 +8,19 @@ FLAGS :=
 .PHONY: demo test lint install
 
 demo: install
-	$(BIN)/python train.py --preset toy --seed $(SEED) --out $(OUT) $(FLAGS)
-	$(BIN)/python eval.py --checkpoint $(OUT)
-	question=$$($(BIN)/python prepare.py scene --seed $(SEED) --out $(OUT)/scene.png) && \
-	$(BIN)/python infer.py --checkpoint $(OUT) --image $(OUT)/scene.png --question "$$question" --probe $(OUT)/probe.png
-	@echo "Where each latent step looked: $(OUT)/probe.png"
+	@echo "1. Training a tiny Qwen2.5-VL on drawn scenes, for about five minutes"
+	@$(BIN)/python train.py --preset toy --seed $(SEED) --out $(OUT) $(FLAGS)
+	@printf '\n2. Held-out questions: with its own latent steps, and with those of another question\n'
+	@$(BIN)/python eval.py --checkpoint $(OUT) --out $(OUT)/predictions --latent-steps 4 8 16 --intervene none swap
+	@printf '\n3. A new scene, and a latent step for each of three hops\n'
+	@question=$$($(BIN)/python prepare.py scene --seed $(SEED) --out $(OUT)/scene.png) && \
+	$(BIN)/python infer.py --checkpoint $(OUT) --image $(OUT)/scene.png --question "$$question" --latent-steps 3 \
+		--probe $(OUT)/probe.png
+	@printf '\nLook at where each step looked: %s\n' $(OUT)/probe.png
+	@echo "Then ask your own question, with more steps or fewer:"
+	@echo "  $(BIN)/python infer.py --checkpoint $(OUT) --image $(OUT)/scene.png --question '...' --latent-steps 8 --probe steps.png"
+	@echo "or train with the paper's random targets, and compare the pictures:"
+	@echo "  make demo FLAGS='--assign sample'"
 
 test: install
 	$(BIN)/python -m pytest -q -rs -n 2 --dist worksteal $(if $(SLOW),,-m "not slow")

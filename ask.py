@@ -15,11 +15,13 @@ from torch import Tensor
 
 from backbones.batch import Batch, make_batch
 from backbones.prompt import Prompter
-from common.images import open_image
+from common.errors import UserError
+from common.images import MAX_IMAGES, as_shown, open_image
 from config import Once, whole_number
 from model import Generation, ReGuLaR
 
 MAX_NEW_TOKENS = 1024
+Images = Image.Image | str | Path | Sequence[Image.Image | str | Path]  # one or several
 
 
 class Reply(NamedTuple):
@@ -55,11 +57,18 @@ def ask(model: ReGuLaR, prompter: Prompter, question: str, images: Sequence[Imag
     return replies_of(model.generate(batch, max_new_tokens), batch, prompter, max_new_tokens)[0]
 
 
+def open_images(images: Images) -> list[Image.Image]:
+    given = [images] if isinstance(images, Image.Image | str | Path) else list(images)
+    if len(given) > MAX_IMAGES:
+        raise UserError(f"{len(given)} images; the limit is {MAX_IMAGES}")
+    return [as_shown(one, "the image") if isinstance(one, Image.Image) else open_image(Path(one)) for one in given]
+
+
 def ask_one(
-    model: ReGuLaR, prompter: Prompter, question: str, paths: Sequence[str | Path], max_new_tokens: int = MAX_NEW_TOKENS
+    model: ReGuLaR, prompter: Prompter, question: str, images: Images, max_new_tokens: int = MAX_NEW_TOKENS
 ) -> Reply:
-    """A question about some image files."""
-    return ask(model, prompter, question, [open_image(Path(path)) for path in paths], max_new_tokens)
+    """A question about some PIL images or image files."""
+    return ask(model, prompter, question, open_images(images), max_new_tokens)
 
 
 @torch.no_grad()
@@ -84,4 +93,5 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         default=MAX_NEW_TOKENS,
         help="the longest reply (default: %(default)s)",
     )
+    parser.add_argument("--batch-size", type=whole_number(1), default=16, help="questions at a time (default: 16)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")

@@ -11,6 +11,7 @@ from common.errors import UserError
 TOY = "toy"  # as --model or --data: build it, instead of loading it
 LORA_LR = 2e-4
 MAX_LATENT_STEPS = 64  # four times the most that the paper tries
+DRAWN_LATENT_STEPS = (1, 2, 3, 3, 4, 4, 4, 5, 6, 8, 12, 16)  # the paper's range; mostly few, since each costs a pass
 
 
 def setting(default: Any, help: str, least: float = 0, choices: tuple[str, ...] | None = None) -> Any:
@@ -32,6 +33,9 @@ class Config:
         "regular", "the method, or a baseline: answers alone, or targets as text", choices=("regular", "sft", "text")
     )
     latent_steps: int = setting(4, f"T, at most {MAX_LATENT_STEPS}; always 0 in the baselines")
+    vary_latent_steps: bool = setting(
+        False, "draw T from 1 to 16 for each optimiser step; validation and answering keep --latent-steps"
+    )
     assign: str = setting(
         "sample", "which target a latent step is taught; the paper samples", choices=("sample", "ordered", "matched")
     )
@@ -71,6 +75,13 @@ class Config:
     threads: int = setting(0, "CPU threads for each process; 0 leaves it to PyTorch")
     eval_every: int = setting(250, "optimiser steps between validations; 0 validates only at the end")
     save_every: int = setting(250, "optimiser steps between checkpoints; 0 saves only on SIGTERM or Ctrl-C")
+    keep_every: int = setting(0, "optimiser steps between models kept for infer.py and eval.py; 0 keeps only the last")
+    tensorboard: bool = setting(False, "also write the figures of metrics.jsonl for TensorBoard")
+
+    @property
+    def most_latent_steps(self) -> int:
+        """In training."""
+        return max(self.latent_steps, *DRAWN_LATENT_STEPS) if self.vary_latent_steps else self.latent_steps
 
     @property
     def lambdas(self) -> dict[str, float]:
@@ -100,6 +111,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "toy": {
         "model": TOY,
         "data": TOY,
+        "vary_latent_steps": True,
+        "assign": "ordered",
         "regformer_width": 64,
         "lambda_attn": 1.0,
         "min_visual_tokens": 9,
@@ -119,9 +132,11 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 # A run that starts from an earlier one keeps these, unless a flag says otherwise.
 HEAD_SETTINGS = ("head", "visual_layer", "regformer_width")  # a trained ReGFormer is of no use with other values
-INHERITED = ("mode", "latent_steps", "assign", *HEAD_SETTINGS, "min_visual_tokens", "max_visual_tokens", "lora")
+STEP_SETTINGS = ("latent_steps", "vary_latent_steps", "assign")
+INHERITED = ("mode", *STEP_SETTINGS, *HEAD_SETTINGS, "min_visual_tokens", "max_visual_tokens", "lora")
 # These change nothing that the optimiser sees, apart from rounding, so they may differ when a run is resumed.
-FREE_ON_RESUME = ("token_budget", "checkpointing", "cache_images", "workers", "threads", "eval_every", "save_every")
+OUTPUT_SETTINGS = ("eval_every", "save_every", "keep_every", "tensorboard")
+FREE_ON_RESUME = ("token_budget", "checkpointing", "cache_images", "workers", "threads", *OUTPUT_SETTINGS)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -182,7 +197,7 @@ def make_config(given: dict[str, Any], earlier: Config | None = None) -> Config:
     preset = given.get("preset", earlier.preset if earlier else "paper")
     inherited = {name: getattr(earlier, name) for name in INHERITED} if earlier else {}
     if earlier and earlier.mode != "regular":
-        del inherited["latent_steps"]
+        del inherited["latent_steps"], inherited["vary_latent_steps"]
     config = Config(**{"preset": preset} | PRESETS[preset] | inherited | given)
     if config.lora and "lr" not in given:
         config.lr = max(config.lr, LORA_LR)
@@ -190,6 +205,8 @@ def make_config(given: dict[str, Any], earlier: Config | None = None) -> Config:
         config.total_visual_tokens = max(config.total_visual_tokens, config.max_visual_tokens)
     if config.mode != "regular" and "latent_steps" not in given:
         config.latent_steps = 0
+    if config.mode != "regular" and "vary_latent_steps" not in given:
+        config.vary_latent_steps = False
     if earlier and earlier.lora and config.lora != earlier.lora:
         raise UserError(f"{config.model} is a LoRA run, and can only go on with its own --lora {earlier.lora}")
     for name in HEAD_SETTINGS:
@@ -216,5 +233,5 @@ def check(config: Config) -> None:
         raise UserError("--min-visual-tokens is past --max-visual-tokens")
     if config.mode == "regular" and not config.latent_steps:
         raise UserError("for --latent-steps 0, use --mode sft")
-    if config.mode != "regular" and config.latent_steps:
-        raise UserError(f"--mode {config.mode} takes no --latent-steps")
+    if config.mode != "regular" and (config.latent_steps or config.vary_latent_steps):
+        raise UserError(f"--mode {config.mode} takes no --latent-steps, and no --vary-latent-steps")

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 HAS_ATTRIBUTE = "has attribute"
+LOOK_HERE = "look here"  # (id, LOOK_HERE, the same id): a box to look at, with no fact about it
 NO_TARGET = -1  # y, where an example has no targets
 
 Triplet = tuple[str, str, str]  # subject's id, relation, object's id; or id, HAS_ATTRIBUTE, the attribute
@@ -52,10 +53,15 @@ class Example:
 
     def rationale(self) -> str:
         """The targets written out, for the text baseline (Appendix A.3): `cup-on-table; cup-has_attribute-red`."""
-        return "; ".join(
-            f"{self.objects[s].name}-{r.replace(' ', '_')}-{o if r == HAS_ATTRIBUTE else self.objects[o].name}"
-            for s, r, o in self.targets
-        )
+        return "; ".join(map(self.written, self.targets))
+
+    def written(self, target: Triplet) -> str:
+        (subject, other), (_, relation, last) = self.roles(target), target
+        if relation == LOOK_HERE and subject is other:
+            last = ",".join(str(round(edge)) for edge in subject.box)
+        elif relation != HAS_ATTRIBUTE:
+            last = other.name
+        return f"{subject.name}-{relation.replace(' ', '_')}-{last}"
 
 
 # Anchors and targets (§3.3)

@@ -61,7 +61,6 @@ def make_parser() -> argparse.ArgumentParser:
         choices=[*INTERVENTIONS, "all"],
         help=f"what to feed as the steps. {ways}",
     )
-    add("--batch-size", type=whole_number(1), default=16, help="questions at a time, at most (default: 16)")
     add("--out", type=Path, default=RUNS / "predictions", help="the folder for replies (default: %(default)s)")
     add("--sheet", type=Path, metavar="PNG", help="draw some right and some wrong answers, with their probes")
     add("--predictions", type=Path, metavar="FILE", help="score these saved replies instead of a model")

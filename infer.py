@@ -1,6 +1,7 @@
 """Answer a question about images. Standard output gets the answer and nothing else.
 
 python infer.py --image x.jpg --question "What is the cup on?" [--probe steps.png]
+python infer.py --questions questions.jsonl > answers.jsonl
 """
 
 import argparse
@@ -10,31 +11,25 @@ from pathlib import Path
 from typing import Any
 
 import runs
-from ask import add_flags, ask, read_steps
+from ask import Reply, add_flags, ask, open_images
 from common.errors import UserError, run_command
 from common.examples import text_of
-from common.images import MAX_IMAGES, open_image
 from common.latest import default_checkpoint
 from common.outputs import check_picture
+from common.progress import progress
 from config import MAX_LATENT_STEPS, Once, whole_number
-from evaluation.pictures import PROBES, Probe, draw_sheet
+from evaluation.answering import Answerer
+from evaluation.benchmarks import unlabelled
+from evaluation.pictures import PROBES, draw_sheet, probe_of
+from evaluation.prompts import make_prompts
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--image", type=Path, action="append", default=[], help="an image; may be given several times")
-    parser.add_argument(
-        "--question", action=Once, required=True, help="the question, with any instruction on the answer's form"
-    )
-    parser.add_argument("--probe", type=Path, metavar="PNG", help="draw where each latent step looked (Figure 5)")
-    parser.add_argument("--latent-steps", type=whole_number(0, MAX_LATENT_STEPS), help="T (default: as in training)")
-    add_flags(parser)
-    args = parser.parse_args()
+def fields_of(reply: Reply) -> dict[str, Any]:
+    return {"answer": reply.answer} | ({} if reply.rationale is None else {"rationale": reply.rationale})
 
-    question = text_of(args.question, "--question")
-    if len(args.image) > MAX_IMAGES:
-        raise UserError(f"{len(args.image)} images; the limit is {MAX_IMAGES}")
-    images = [open_image(path) for path in args.image]
+
+def answer_one(args: argparse.Namespace) -> None:
+    question, images = text_of(args.question, "--question"), open_images(args.image)
     if args.probe:
         if args.probe.resolve() in map(Path.resolve, args.image):
             raise UserError(f"--probe {args.probe}: must be a new picture, and not one of the images")
@@ -50,15 +45,43 @@ def main() -> None:
     if reply.cut_short:
         print(f"the reply was cut at --max-new-tokens {args.max_new_tokens}", file=sys.stderr)
 
-    result: dict[str, Any] = {"answer": reply.answer, "checkpoint": name, "latent_steps": model.T}
-    if reply.rationale is not None:
-        result["rationale"] = reply.rationale
+    result = fields_of(reply) | {"checkpoint": name, "latent_steps": model.T}
     if args.probe and run:
-        steps = read_steps(model, run.relations, reply.z, reply.v)
-        grids = prompter.grids([image.size for image in images])
-        draw_sheet([[Probe(question, reply.answer, images, grids, steps)]], args.probe)
-        result["relations"] = steps.relations
+        probe = probe_of(model, prompter, run, question, images, reply)
+        draw_sheet([[probe]], args.probe)
+        result["relations"] = probe.steps and probe.steps.relations
     print(json.dumps(result) if args.json else reply.answer)
+
+
+def answer_many(args: argparse.Namespace) -> None:
+    """Every question is checked before the weights load. Each answer is printed as soon as its batch is done."""
+    if args.image or args.probe:
+        raise UserError("--image and --probe go with --question; the lines of --questions name their own images")
+    questions = unlabelled(args.questions)
+    saved = runs.SavedModel(args.checkpoint or default_checkpoint())
+    T = saved.config.latent_steps if args.latent_steps is None else args.latent_steps
+    answerer = Answerer(saved, args.batch_size, args.max_new_tokens)
+    prompts = make_prompts(questions, answerer.prompter, T)
+    answerer.model = saved.load(args.latent_steps)
+    for question, reply in zip(progress(questions, "answering"), answerer.replies(prompts), strict=True):
+        line = {"id": question.id, "question": question.text, **fields_of(reply), "cut_short": reply.cut_short}
+        print(json.dumps(line), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--image", type=Path, action="append", default=[], help="an image; may be given several times")
+    asked = parser.add_mutually_exclusive_group(required=True)
+    asked.add_argument("--question", action=Once, help="the question, with any instruction on the answer's form")
+    asked.add_argument("--questions", type=Path, action=Once, metavar="FILE", help='JSON Lines of "question", "images"')
+    parser.add_argument("--probe", type=Path, metavar="PNG", help="draw where each latent step looked (Figure 5)")
+    parser.add_argument("--latent-steps", type=whole_number(0, MAX_LATENT_STEPS), help="T (default: as in training)")
+    add_flags(parser)
+    args = parser.parse_args()
+    if args.questions:
+        answer_many(args)
+    else:
+        answer_one(args)
 
 
 if __name__ == "__main__":

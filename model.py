@@ -93,10 +93,10 @@ class ReGuLaR(nn.Module):
         self.lm_head = backbone.lm_head  # and the map from a state to logits
         self.regformer = regformer
 
-    def forward(self, batch: Batch) -> Output:
+    def forward(self, batch: Batch, T: int | None = None) -> Output:
         """The training pass: the true reply is fed in, and each state predicts the token after it."""
         prompt, reply, past = self.inputs(batch, batch.reply[:, :-1])
-        z, states = self.loop(prompt, reply, past, self.T)
+        z, states = self.loop(prompt, reply, past, self.T if T is None else T)
         logits = self.lm_head(states[batch.is_answer])  # answer positions only: at all of them, logits take gigabytes
         facts = self.regformer(z, past.v, batch.is_visual) if self.regformer else None  # v: the visual tokens (B, n, d)
         return Output(logits, z, facts)

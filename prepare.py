@@ -2,7 +2,9 @@
 
 python prepare.py gqa --root DIR      and likewise the other six, into data/SOURCE.jsonl
 python prepare.py mix                 data/train.jsonl, where train.py looks
+python prepare.py coco --root DIR     your own data; likewise visualcot and llava
 python prepare.py show data/train.jsonl
+python prepare.py export RUN --out DIR   a run as one model for transformers, with any LoRA adapter merged in
 """
 
 import argparse
@@ -31,7 +33,8 @@ def check_out(out: Path, command: str) -> None:
 
 
 def convert_source(args: argparse.Namespace) -> None:
-    source, job = SOURCES[args.source], Job(args.root.resolve(), SOURCES[args.source].DOWNLOAD, args.questions)
+    source = SOURCES[args.source]
+    job = Job(args.root.resolve(), source.DOWNLOAD, args.questions and args.questions.resolve(), args.seed)
     if bool(args.writer) != bool(args.writer_model):
         raise UserError("--writer and --writer-model go together")
     if args.questions and (args.generate or args.writer):
@@ -60,7 +63,7 @@ def convert_source(args: argparse.Namespace) -> None:
 
 
 def mix_sources(args: argparse.Namespace) -> None:
-    files = args.files or [path for source in SOURCES if (path := Path("data") / f"{source}.jsonl").exists()]
+    files = args.files or [path for source in mix.SHARES if (path := Path("data") / f"{source}.jsonl").exists()]
     if not files:
         raise UserError("data/ holds no converted source; start with `python prepare.py gqa --root DIR`")
     if not 0 <= args.multiple_choice <= 1:
@@ -83,9 +86,16 @@ def draw_scene(args: argparse.Namespace) -> None:
     rng = random.Random(f"new scene {args.seed}")
     scene = scenes.make_scene(rng)
     save_picture(scenes.draw_scene(scene), args.out, "scene")
-    asked = rng.choice(scenes.questions(scene)["two-hop"])
+    asked = rng.choice(scenes.questions(scene)["three-hop"])
     print(asked["question"])
     print(f"{args.out}: {asked['question']} The right answer is {asked['answer']}.", file=sys.stderr)
+
+
+def export_run(args: argparse.Namespace) -> None:
+    from training.export import export_saved  # it imports torch
+
+    export_saved(args.checkpoint, args.out)
+    print(args.out)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -105,6 +115,12 @@ def make_parser() -> argparse.ArgumentParser:
         add("--out", type=Path, default=f"data/{name}.jsonl", help="the file to write")
         add("--targets", choices=("asked", "all"), default="asked", help="all: every relation that touches an anchor")
         add("--limit", type=whole_number(1), help="stop after this many examples; with --writer, scenes sent")
+        if name == "coco":
+            add(
+                "--annotations", type=Path, dest="questions", metavar="FILE", help="one file; else all but a test split"
+            )
+        if name in ("visualcot", "llava"):
+            add("--questions", type=Path, required=name == "llava", help="the file to convert")
         if hasattr(source, "questions") and hasattr(source, "scenes"):
             add("--questions", type=Path, help="another of the source's question files")
             add("--generate", action="store_true", help="write new questions from the scene graphs, by template")
@@ -115,7 +131,7 @@ def make_parser() -> argparse.ArgumentParser:
             add("--writer-jobs", type=whole_number(1), default=8, help="requests at a time")
 
     add = command("mix", "join converted sources in the paper's proportions", run=mix_sources)
-    add("files", type=Path, nargs="*", help="files of examples; with none, each data/SOURCE.jsonl that exists")
+    add("files", type=Path, nargs="*", help="files of examples; with none, the paper's seven sources under data/")
     add("--out", type=Path, default=Config.data, help="the file to write")
     add("--size", type=whole_number(1), default=mix.PAPER_SIZE, help="examples from the seven sources together")
     add("--multiple-choice", type=float, default=0.3, help="the share of questions that get lettered options")
@@ -129,6 +145,10 @@ def make_parser() -> argparse.ArgumentParser:
 
     add = command("scene", "draw a new toy scene, and print a question about it", run=draw_scene)
     add("--out", type=Path, required=True, help="the PNG file to write")
+
+    add = command("export", "write a run as one model for transformers, merging any LoRA adapter", run=export_run)
+    add("checkpoint", help="a finished run's folder, or its name on the hub")
+    add("--out", type=Path, required=True, help="a new folder")
     return parser
 
 

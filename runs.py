@@ -21,7 +21,7 @@ from backbones.prompt import Prompter
 from common.errors import UserError, blaming
 from common.examples import FORMAT
 from common.files import write_json
-from common.latest import read_record
+from common.latest import KEPT, read_record
 from config import INHERITED, Config, flag
 from model import ReGuLaR, load_qwen
 from regformer import ReGFormer
@@ -109,7 +109,8 @@ def finished_run(folder: Path) -> Run | None:
     """The run whose model is in a folder; None for a stock model."""
     run, carried = Run.read(folder), saved_settings(folder)
     if run and not run.finished:
-        raise UserError(f"{folder}: this run has not finished; go on with `train.py --resume --out {folder}`")
+        kept = f", or name one of the models in {folder / KEPT}" if (folder / KEPT).exists() else ""
+        raise UserError(f"{folder}: this run has not finished; go on with `train.py --resume --out {folder}`{kept}")
     if carried is None:
         if not run and (found := [name for name in OF_A_RUN if (folder / name).exists()]):
             raise UserError(f"{folder}: has {found[0]} but no run.json to say how it was trained; copy that in too")

@@ -163,7 +163,7 @@ def spoken(loader, i):
 @torch.no_grad()
 def test_without_latent_steps_the_logits_are_the_stock_models(base, examples):
     loader, model = make_loader(base, examples, mode="sft"), make_model(base, T=0)
-    (micro,) = loader.micro_batches(range(4), "")
+    (micro,) = loader.micro_batches(range(4), loader.config.latent_steps, "")
     lengths = micro.batch.is_answer.sum(-1).tolist()
     for i, ours in zip(micro.examples, model(micro.batch).logits.split(lengths), strict=True):
         inputs = stock_inputs(loader, i, spoken(loader, i))
@@ -294,7 +294,7 @@ def test_training_learns_the_answers_and_where_to_look(qwen, six_examples, tmp_p
 @pytest.mark.parametrize("loss", ["rel", "attn"])
 def test_each_auxiliary_loss_reaches_the_language_model_and_never_the_tower(base, examples, loss):
     model = make_model(base, T=4, checkpointing=True)
-    (micro,) = make_loader(base, examples).micro_batches(range(4), "")
+    (micro,) = make_loader(base, examples).micro_batches(range(4), 4, "")
     engine = OneProcess(model, torch.optim.SGD(model.parameters()), clip=0, device=torch.device("cpu"))
     train.forward(engine, micro, Config())[loss].sum().backward()
     assert all(p.grad.abs().sum() > 0 for p in (*model.loop.parameters(), model.embed.weight))
@@ -362,7 +362,7 @@ def test_beta_is_uniform_over_the_box_and_an_edge_on_a_border_adds_no_token(qwen
     loader = make_loader(qwen, examples)
     picture = loader.prompter.pixels(Image.new("RGB", (112, 56)))  # 2 rows of 4 tokens
     assert box_tokens(Object("", (28, 0, 84, 28)), [(112, 56)], [picture.grid]).nonzero()[0].tolist() == [1, 2]
-    (micro,) = loader.micro_batches([0], "")
+    (micro,) = loader.micro_batches([0], loader.config.latent_steps, "")
     for beta in (*micro.targets.beta_s[0], *micro.targets.beta_o[0]):
         assert beta[beta > 0].tolist() == pytest.approx([1 / (beta > 0).sum().item()] * (beta > 0).sum().item())
     assert micro.targets.y.tolist() == [[RELATIONS.index("on")] * 4]

@@ -23,7 +23,7 @@ from losses import example_losses, total_loss
 from model import ReGuLaR
 from runs import Run
 from training import checkpoint, start
-from training.export import export
+from training.export import export, keep
 from training.flags import Plan, read_flags
 from training.launch import Launch, Stop, start_process
 from training.loader import Loader, MicroBatch
@@ -49,7 +49,7 @@ def train(plan: Plan, run: Run, loader: Loader, launch: Launch) -> None:
     checkpoint.load(engine, saved)
 
     stop, speed = Stop(launch), Speed(launch.device)
-    with Log(run.folder, saved.step, loader.steps) as log, closing(loader.training(saved.step)) as batches:
+    with Log(run, saved.step, loader.steps) as log, closing(loader.training(saved.step)) as batches:
         for step, micro_batches in enumerate(batches, saved.step + 1):
             lr_scale = schedule(step, loader.steps, config.warmup)
             for group in optimizer.param_groups:
@@ -74,6 +74,8 @@ def train(plan: Plan, run: Run, loader: Loader, launch: Launch) -> None:
             else:
                 log.write(step, figures)
 
+            if is_due(step, config.keep_every):
+                keep(engine, run, loader, step)
             stopping = stop.requested()
             if is_due(step, config.save_every) or stopping:
                 checkpoint.save(engine, run.folder, step, launch)
@@ -87,7 +89,7 @@ def train(plan: Plan, run: Run, loader: Loader, launch: Launch) -> None:
 def forward(engine: Any, micro: MicroBatch, config: Config) -> dict[str, Tensor]:
     """The model's pass over a micro-batch, and each loss of each example."""
     batch, targets = micro.to(engine.device)
-    logits, _, facts = engine(batch)
+    logits, _, facts = engine(batch, micro.T)
     if isinstance(targets, Candidates):  # --assign matched, which is not in the paper
         targets = match(facts, targets, config.lambdas)
     return example_losses(logits, batch.reply, batch.is_answer, facts, targets)

@@ -1,14 +1,14 @@
 """A Hugging Face model taken apart into the pieces that model.py calls, with its LoRA adapter, and saving it."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText, GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from backbones.decoder import Decoder
@@ -56,17 +56,25 @@ class Backbone:
             options = {"is_trainable": True, "autocast_adapter_dtype": False, "strict_adapter_check": "error"}
             self.adapter = PeftModel.from_pretrained(self.stock, folder, **options)
 
+    def merge_lora(self) -> None:
+        """Add any adapter's updates into the stock weights."""
+        if self.adapter:
+            self.stock, self.adapter = self.adapter.merge_and_unload(), None
+
     def trained_parameters(self) -> dict[str, nn.Parameter]:
         """What `save` needs, by name: the adapter's parameters, or else all."""
         if self.adapter:
             return {name: p for name, p in self.adapter.named_parameters() if p.requires_grad}
         return dict(self.stock.named_parameters())
 
-    def save(self, folder: Path, weights: dict[str, Tensor], settings: dict[str, Any] | None = None) -> None:
+    def save(self, folder: Path, weights: dict[str, Tensor], settings: dict[str, Any], end_of_turn: int) -> None:
         """The settings that the weights need go with them: into config.json, or into the adapter's file."""
         if self.adapter:
-            self.adapter.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
-            save_weights(load_file(folder / ADAPTER), folder / ADAPTER, regular=json.dumps(settings))
+            from peft import get_peft_model_state_dict
+
+            replace(self.adapter.active_peft_config, inference_mode=True).save_pretrained(folder)
+            weights = get_peft_model_state_dict(self.adapter, weights, save_embedding_layers=False)
+            save_weights(weights, folder / ADAPTER, regular=json.dumps(settings))
             return
         # save_pretrained would import DeepSpeed, so its work is done here. The weights get the key names of the
         # original files, which a model loaded in shards has forgotten and a new, empty one knows.
@@ -76,7 +84,9 @@ class Backbone:
         if settings:
             empty.config.regular = settings
         empty.config.save_pretrained(folder)
-        self.stock.generation_config.save_pretrained(folder)
+        # Greedy, as infer.py is. Qwen's own file asks for sampling and a repetition penalty.
+        stop_tokens = [end_of_turn, *sorted(self.stop_tokens - {end_of_turn, None})]
+        GenerationConfig(eos_token_id=stop_tokens, pad_token_id=end_of_turn).save_pretrained(folder)
         save_weights(revert_weight_conversion(empty, weights), folder / "model.safetensors")
 
 

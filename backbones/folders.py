@@ -12,6 +12,7 @@ from torch import Tensor
 from backbones.families import load_config
 from common.errors import UserError, first_line
 from common.files import remembered_digest
+from common.latest import KEPT
 
 # All but the backbone's weights
 SMALL_FILES = ["*.json", "*.jsonl", "*.txt", "*.jinja", "*.model", "*.npz", "adapter_model.*", "regformer.*"]
@@ -23,7 +24,7 @@ def local_folder(name: str, revision: str | None = None, weights: bool = True) -
         return Path(name)
 
     def fetch(*patterns: str) -> Path:
-        unwanted = ["checkpoints/*", "onnx/*"]
+        unwanted = ["checkpoints/*", f"{KEPT}/*", "onnx/*"]
         try:
             return Path(
                 snapshot_download(name, revision=revision, allow_patterns=[*patterns], ignore_patterns=unwanted)

@@ -21,6 +21,7 @@ from filelock import FileLock
 from common.errors import UserError
 from common.examples import FORMAT, parse_example
 from common.files import cache_folder, code_digest, digest, replacing, stamp
+from common.foreign import advice_on_file, advice_on_folder
 from common.images import ImageFile, describe_image, open_image
 from common.photos import stack, thumbnail
 from common.progress import progress
@@ -50,6 +51,8 @@ class Index:
 class Corpus:
     def __init__(self, path: str | Path, format: int = FORMAT) -> None:
         self.path, self.format = Path(path), format
+        if self.path.is_dir():
+            raise UserError(f"{path}: {advice_on_folder(self.path)}")
         if not self.path.is_file():
             raise UserError(
                 f"{path}: no such file of examples; `python prepare.py --help` shows how to convert and mix the sources"
@@ -128,7 +131,7 @@ class Corpus:
 
 def check(path: Path, format: int) -> tuple[Index, np.ndarray]:
     """Read every line, and decode every image into a thumbnail. The first bad lines are reported together."""
-    index, thumbnails, problems = Index(), [], dict[int, str]()
+    index, thumbnails, problems, parsed = Index(), [], dict[int, str](), 0
     numbers: dict[str, int] = {}  # of the images, by name
     ids: dict[str, int] = {}
     relations: set[str] = set()
@@ -143,6 +146,7 @@ def check(path: Path, format: int) -> tuple[Index, np.ndarray]:
     examples = iter(progress(read_lines(path, problems, format), f"checking {path.name}", unit=" lines"))
     with ThreadPoolExecutor() as pool:
         while len(problems) < MAX_REPORTED and (chunk := list(islice(examples, 512))):
+            parsed += len(chunk)
             names = list(dict.fromkeys(name for *_, example in chunk for name in example.images if name not in numbers))
             found = dict(zip(names, pool.map(inspect, names), strict=True))
             for name, result in found.items():
@@ -164,6 +168,8 @@ def check(path: Path, format: int) -> tuple[Index, np.ndarray]:
                 index.entries.append(make_entry(example, line, offset, images))
                 relations.update(relation for _, relation, _ in example.targets)
 
+    if not parsed and (advice := advice_on_file(path)):
+        raise UserError(f"{path}: {advice}")
     report(path, problems)
     if not index.entries:
         raise UserError(f"{path}: the file holds no example")

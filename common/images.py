@@ -65,15 +65,19 @@ def to_eight_bits(image: Image.Image, path: object) -> Image.Image:
 
 
 def open_image(path: Path | BytesIO) -> Image.Image:
-    """8-bit RGB, turned upright, with white behind whatever is transparent."""
     if isinstance(path, Path) and not os.path.exists(path):
         hint = "; write its path with / and not with \\" if "\\" in str(path) else ""
         raise UserError(f"{path}: no such image{hint}")
     with blaming(f"{path}: not a readable image"), Image.open(path) as stored:
-        check_size(path, stored.size)
-        stored.load()
-        turn = turn_of(stored)
-        return to_rgb(stored if turn is None else stored.transpose(turn), path)
+        return as_shown(stored, path)
+
+
+def as_shown(stored: Image.Image, path: object) -> Image.Image:
+    """8-bit RGB, turned upright, with white behind whatever is transparent."""
+    check_size(path, stored.size)
+    stored.load()
+    turn = turn_of(stored)
+    return to_rgb(stored if turn is None else stored.transpose(turn), path)
 
 
 def to_rgb(image: Image.Image, path: object) -> Image.Image:

@@ -8,6 +8,7 @@ from typing import Any
 from common.errors import UserError, blaming
 
 RUNS = Path("out")
+KEPT = "kept"  # inside a run's folder: the models of --keep-every
 
 
 def read_record(path: Path) -> dict[str, Any] | None:

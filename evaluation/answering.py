@@ -3,7 +3,7 @@
 Shapes: B questions, T latent steps, d the model's width.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import torch
@@ -16,7 +16,7 @@ from common.images import open_image
 from evaluation.grounding import grounding, triplets_found
 from evaluation.interventions import Condition, Latents
 from evaluation.predictions import Record, judge
-from evaluation.prompts import Prompt
+from evaluation.prompts import Prompt, make_batches
 from model import Generation, ReGuLaR
 from runs import SavedModel
 
@@ -67,6 +67,13 @@ class Answerer:
         images = [self.cache.images[digest] for prompt in prompts for digest in prompt.digests]
         batch = make_batch([prompt.tokens for prompt in prompts], images, self.prompter)
         return PromptPass(self.model, batch.to(self.model.embed.weight.device))
+
+    def replies(self, prompts: Sequence[Prompt]) -> Iterator[Reply]:
+        """In the prompts' order, with the model's own steps."""
+        for batch in make_batches(prompts, self.batch_size):
+            read = self.read(batch)
+            generation = read.generate(self.model.T, self.max_new_tokens)
+            yield from replies_of(generation, read.batch, self.prompter, self.max_new_tokens)
 
     def answer(
         self, prompts: Sequence[Prompt], read: PromptPass, condition: Condition, latents: Latents

@@ -17,7 +17,7 @@ from huggingface_hub import snapshot_download
 
 from common import corpus
 from common.errors import UserError, first_line
-from common.examples import BY_LETTER, FORMAT, with_options
+from common.examples import BY_LETTER, FORMAT, text_of, with_options
 from common.files import cache_folder, replacing
 from common.images import ImageFile
 from common.latest import read_record
@@ -219,6 +219,21 @@ def examples(path: Path, images: bool) -> Iterator[Question]:
         question.yes_no = answer in ("yes", "no")
         question.checked = checked.images_of(i) if checked else None
         yield question
+
+
+def unlabelled(path: Path) -> list[Question]:
+    """For infer.py --questions. A line must name its images, so that a misspelt field cannot drop them unseen."""
+    questions = []
+    for number, row in enumerate(json_lines(path), 1):
+        names = row["image"] if "image" in row and "images" not in row else row["images"]
+        names = [names] if isinstance(names, str) else names
+        if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+            raise UserError(f'{row.where}: "images" must be a list of paths, not {names!r:.60}')
+        id, text = row.text("id") if "id" in row else str(number), text_of(row["question"], f'{row.where}: "question"')
+        questions.append(Question(id, row.where, text, "", [path.parent / name for name in names]))
+    if not questions:
+        raise UserError(f"{path}: holds no question")
+    return questions
 
 
 class Benchmark(NamedTuple):

@@ -96,7 +96,8 @@ def file_name(answerer: Answerer, prompts: Sequence[Prompt], title: str, conditi
 
 def my_batches(prompts: Sequence[Prompt], batch_size: int, doing: str) -> Iterator[list[Prompt]]:
     """This rank's batches. All ranks get equally many, so the last may be empty."""
-    batches = make_batches(prompts, batch_size)
+    by_image = sorted(prompts, key=lambda prompt: prompt.digests)  # so that each image is encoded once
+    batches = make_batches(by_image, batch_size)
     with progress(None, doing, total=len(prompts)) as bar:
         for first in range(0, len(batches), ranks.count()):
             everyones = batches[first : first + ranks.count()]

@@ -1,5 +1,6 @@
-"""The probe as a picture, like the paper's Figure 5: where each latent step looked."""
+"""The probe as a picture, like the paper's Figure 5: where each latent step looked, and how sure it was."""
 
+import math
 import textwrap
 from collections.abc import Sequence
 from io import BytesIO
@@ -10,79 +11,87 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Rectangle
-from PIL import Image, ImageOps
+from PIL import Image
+from scipy.stats import entropy
 
-from ask import LatentSteps
+from ask import MAX_NEW_TOKENS, Images, LatentSteps, Reply, ask, open_images, read_steps
+from backbones.prompt import Prompter
 from common.errors import UserError
 from common.outputs import save_picture
+from data import Grid
+from model import ReGuLaR
+from runs import Run
 
 PROBES = "probes"  # the kind of picture, for common.outputs
-RED, BLUE = (255, 0, 0), (0, 70, 255)
+HEIGHT, GAP = 360, 12  # pixels: of each image in a panel, and between two of them
+DARKEST = 0.2  # the brightness left where a step does not look
 
 
 class Probe(NamedTuple):
     question: str
     answer: str
     images: Sequence[Image.Image]
-    grids: Sequence[tuple[int, int]]  # each image's rows and columns of visual tokens
+    grids: Sequence[Grid]
     steps: LatentSteps | None  # without them, only the images are drawn
 
     @property
-    def size(self) -> tuple[int, float]:
+    def size(self) -> tuple[float, float]:
         """Width and height, in inches."""
-        row = 3 * min(1.0, max(image.height / image.width for image in self.images)) + 0.1
-        return 6 * len(self.images) + 2, row * (len(self.steps.relations) if self.steps else 1.5) + 1.2
+        aspect = sum(image.width / image.height for image in self.images)
+        panel = min(2.2 * aspect, 3.2 * len(self.images)) if aspect > 1 else 2.2
+        rows = len(self.steps.relations) if self.steps else 2
+        return 3.3 * panel + 2, rows * (min(2.2, panel / aspect) + 0.45) + 1.1
 
 
-def tint(image: Image.Image, strength: np.ndarray, color: tuple[int, int, int]) -> Image.Image:
-    """The image coloured by a grid of strengths from 0 to 1, with one flat patch for each visual token."""
-    small = image.copy()
-    small.thumbnail((640, 640))
-    mask = Image.fromarray((strength * 110).astype(np.uint8)).resize(small.size, Image.Resampling.NEAREST)
-    return Image.composite(Image.new("RGB", small.size, color), small, mask)
+def focus(alpha: np.ndarray) -> float:
+    """1 less the map's entropy as a share of the most: 1 if it is all on one token, and 0 if it is flat."""
+    return max(0, 1 - entropy(alpha) / math.log(len(alpha))) if len(alpha) > 1 else 1
 
 
-def draw_map(panels: Sequence[Axes], probe: Probe, alpha: np.ndarray, color: tuple[int, int, int]) -> None:
-    """One attention map (n,) over the images, a panel each. It is scaled to its peak, which is framed."""
-    ends = np.cumsum([rows * columns for rows, columns in probe.grids])
-    parts = np.split(alpha / alpha.max(), ends[:-1])
-    for axes, image, (rows, columns), part in zip(panels, probe.images, probe.grids, parts, strict=True):
-        aspect = image.height / image.width * columns / rows  # the axes count tokens
-        axes.imshow(tint(image, part.reshape(rows, columns), color), extent=(0, columns, rows, 0), aspect=aspect)
-        if part.max() == 1:
-            row, column = divmod(int(part.argmax()), columns)
-            frame = Rectangle((column, row), 1, 1, fill=False, color=np.divide(color, 255), linewidth=2.5)
-            axes.add_patch(frame).set_clip_on(False)
+def spotlight(probe: Probe, alpha: np.ndarray | None = None) -> np.ndarray:
+    """The images side by side. Under a map (n,), they keep their colours at its peak and darken as it falls."""
+    counts = [rows * columns for rows, columns in probe.grids]
+    light = np.ones(sum(counts)) if alpha is None else DARKEST + (1 - DARKEST) * alpha / alpha.max()
+    parts = []
+    for image, grid, part in zip(probe.images, probe.grids, np.split(light, np.cumsum(counts)[:-1]), strict=True):
+        size = min(math.ceil(HEIGHT * image.width / image.height), 8 * HEIGHT), HEIGHT
+        patches = Image.fromarray(part.reshape(grid).astype(np.float32)).resize(size, Image.Resampling.NEAREST)
+        parts += [np.asarray(image.resize(size)) * np.asarray(patches)[..., None], np.full((HEIGHT, GAP, 3), 255)]
+    return np.hstack(parts[:-1]).round().astype(np.uint8)
+
+
+def draw_map(axes: Axes, probe: Probe, alpha: np.ndarray) -> None:
+    axes.imshow(spotlight(probe, alpha))
+    axes.set(xticks=[], yticks=[], frame_on=False)
+    axes.set_xlabel(f"focus {focus(alpha):.0%}", labelpad=11)
+    for length, color in ((1, "0.88"), (focus(alpha), "C0")):
+        axes.add_artist(Rectangle((0, -0.07), length, 0.04, color=color, transform=axes.transAxes, clip_on=False))
 
 
 def draw_probe(figure: SubFigure, probe: Probe) -> None:
-    """A row for each latent step: α^s in red, the relation, α^o in blue."""
-    count, steps = len(probe.images), probe.steps
+    """The images as they are, and beside them a row for each latent step: α^s, the relation, α^o."""
+    steps, letters = probe.steps, int(9 * probe.size[0])
     texts = (f"Q: {' '.join(probe.question.split())}", f"A: {probe.answer}")
-    figure.suptitle("\n".join(textwrap.fill(t, 9 * probe.size[0], max_lines=4) for t in texts), parse_math=False)
+    figure.suptitle("\n".join(textwrap.fill(text, letters, max_lines=4) for text in texts), parse_math=False)
+    cells = figure.add_gridspec(len(steps.relations), 4, width_ratios=[4, 3, 2, 3]) if steps else figure.add_gridspec()
+    untouched = figure.add_subplot(cells[:4, 0])
+    untouched.imshow(spotlight(probe))
+    untouched.set_axis_off()
     if steps is None:
-        for axes, image in zip(figure.subplots(1, count, squeeze=False)[0], probe.images, strict=True):
-            axes.imshow(ImageOps.contain(image, (640, 640)))
-            axes.set_axis_off()
         return
-    widths = [3] * count + [2] + [3] * count
-    for t, panels in enumerate(figure.subplots(len(steps.relations), len(widths), squeeze=False, width_ratios=widths)):
-        left, middle, right = panels[:count], panels[count], panels[-count:]
-        label = f"step {t + 1}\n\n{textwrap.fill(steps.relations[t], 16)}\n{steps.confidence[t]:.0%}"
+    for t, (relation, confidence) in enumerate(zip(steps.relations, steps.confidence, strict=True)):
+        subject, middle, other = (figure.add_subplot(cells[t, column]) for column in (1, 2, 3))
+        label = f"step {t + 1}\n\n{textwrap.fill(relation, 14)}\n{confidence:.0%}"
         middle.text(0.5, 0.5, label, ha="center", va="center", fontsize=13, parse_math=False)
-        draw_map(left, probe, steps.alpha[0, t], RED)
-        draw_map(right, probe, steps.alpha[1, t], BLUE)
-        for axes in panels:
-            axes.set_axis_off()
+        middle.set_axis_off()
+        draw_map(subject, probe, steps.alpha[0, t])
+        draw_map(other, probe, steps.alpha[1, t])
         if t == 0:
-            for subject, other in zip(left, right, strict=True):
-                subject.set_title("subject")
-                other.set_title("object")
+            subject.set_title("subject")
+            other.set_title("object")
 
 
-def draw_sheet(rows: Sequence[Sequence[Probe]], path: Path) -> None:
-    if not (rows := [row for row in rows if row]):
-        raise UserError(f"{path}: no question has an image to draw")
+def render(rows: Sequence[Sequence[Probe]]) -> Image.Image:
     (width, height), columns = np.max([probe.size for row in rows for probe in row], 0), max(map(len, rows))
     figure = Figure(figsize=(width * columns, height * len(rows)), layout="constrained")
     for places, row in zip(figure.subfigures(len(rows), columns, squeeze=False, wspace=0.05), rows, strict=True):
@@ -90,4 +99,28 @@ def draw_sheet(rows: Sequence[Sequence[Probe]], path: Path) -> None:
             draw_probe(place, probe)
     drawn = BytesIO()
     figure.savefig(drawn, format="png", dpi=90)
-    save_picture(Image.open(drawn), path, PROBES)
+    return Image.open(drawn).convert("RGB")
+
+
+def draw_sheet(rows: Sequence[Sequence[Probe]], path: Path) -> None:
+    if not (rows := [row for row in rows if row]):
+        raise UserError(f"{path}: no question has an image to draw")
+    save_picture(render(rows), path, PROBES)
+
+
+def probe_of(
+    model: ReGuLaR, prompter: Prompter, run: Run, question: str, images: Sequence[Image.Image], reply: Reply
+) -> Probe:
+    grids = prompter.grids([image.size for image in images])
+    return Probe(question, reply.answer, images, grids, read_steps(model, run.relations, reply.z, reply.v))
+
+
+def probe_picture(
+    model: ReGuLaR, prompter: Prompter, run: Run, question: str, images: Images, max_new_tokens: int = MAX_NEW_TOKENS
+) -> Image.Image:
+    """Ask a question, and return the picture of `infer.py --probe`. A notebook shows it."""
+    opened = open_images(images)
+    if not (model.regformer and model.T and opened):
+        raise UserError("the probe needs an image, latent steps, and a trained ReGFormer: runs.load(NAME, probe=True)")
+    reply = ask(model, prompter, question, opened, max_new_tokens)
+    return render([[probe_of(model, prompter, run, question, opened, reply)]])

@@ -64,9 +64,8 @@ def inspect_images(questions: Sequence[Question]) -> dict[Path, ImageFile]:
 
 
 def make_batches(prompts: Sequence[Prompt], batch_size: int) -> list[list[Prompt]]:
-    """Questions about the same images come together, so that those are encoded once."""
     batches: list[list[Prompt]] = [[]]
-    for prompt in sorted(prompts, key=lambda prompt: prompt.digests):
+    for prompt in prompts:
         longest = max(len(member.tokens.prompt) for member in [*batches[-1], prompt])
         if batches[-1] and len(batches[-1]) >= min(batch_size, TOKEN_BUDGET // longest):
             batches.append([])

@@ -1,6 +1,7 @@
 """Scores as text for people and as JSON for programs."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from evaluation import intervals
@@ -85,14 +86,16 @@ def in_full(name: str, score: Score) -> str:
 
 def by_condition(name: str, results: Results) -> str:
     first = next(iter(results.values()))[name]
-    rows = [["T", "intervene", "accuracy", "against the first row", "unreadable", "predictions"]]
+    probed = ["triplet_recall"] if "triplet_recall" in first.figures else []
+    rows = [["T", "intervene", "accuracy", "against the first row", "unreadable", *probed]]
     for condition, scores in results.items():
         assert condition
         score = scores[name]
         change = "" if score is first else show(compare(first.records, score.records), "+")
-        cells = *condition, show(score.figures["accuracy"]), change, score.unreadable, score.notes["predictions"]
+        recall = [show(score.figures[label]) if label in score.figures else "" for label in probed]
+        cells = *condition, show(score.figures["accuracy"]), change, score.unreadable, *recall
         rows.append(list(map(str, cells)))
-    notes = {key: value for key, value in first.notes.items() if key != "predictions"}
+    notes = first.notes | {"predictions": f"a file for each row, in {Path(first.notes['predictions']).parent}"}
     return "\n".join([heading(name, first), aligned(rows), *note_lines(notes)])
 
 

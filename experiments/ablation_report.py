@@ -1,120 +1,99 @@
-"""ablate.py's tables and picture. A figure is the mean over seeds, with the 95% interval of Student's t."""
+"""ablate.py's tables and learning curves. A few seeds make too wide an interval to be of use, so each one is shown."""
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
-from scipy.stats import t as student
 
+from config import PRESETS
 from evaluation.interventions import INTERVENTIONS
+from experiments.study import EVERY, GOAL, INTERVENED, MODES, OTHER_T, Curve, steps_to_goal
 from toy.scenes import KINDS
 
-Results = dict[str, list[dict[str, Any]]]  # for each variant, Study.score of each seed
-Row = tuple[str, str, str]  # a label, the variant, and the condition ("" for the one it was trained with)
-SETS = {"as in training": KINDS, "eight shapes": ("crowded",), "three hops": ("three-hop",)}
-LEARNED = 0.02  # a held-out answer loss below this; the text baseline is at 0.1 while it still guesses
+Seed = dict[str, Any]  # Study.score of one run
+Results = dict[str, list[Seed]]  # by mode or variant
+BATCH = PRESETS["toy"]["batch_size"]
 
 
-def weights(symbol: str, values: Sequence[float]) -> list[Row]:
-    return [(f"{symbol} = {value}", f"{symbol} = {value}" if value != 1 else "ReGuLaR", "") for value in values]
+def figure_of(seed: Seed, kinds: Sequence[str], condition: str = "", suffix: str = "") -> float:
+    """Over the questions of these kinds. The first condition is the run's own T, with no intervention."""
+    subsets = seed["conditions"][condition or next(iter(seed["conditions"]))]["subsets"]
+    names = [kind + suffix for kind in kinds]
+    return statistics.fmean([subsets[name] for name in names], [subsets["counts"][name] for name in names])
 
 
-ABLATIONS: dict[str, list[Row]] = {
-    "Supervision": [(name, name, "") for name in ("plain fine-tuning", "text rationale", "no ReGFormer", "ReGuLaR")],
-    "Steps at inference": [(f"T = {T}", "ReGuLaR", f"{T} none") for T in (1, 4, 8, 16)],
-    "Relation loss": weights("λ_rel", (0.1, 0.5, 1, 2)),
-    "Attention loss": weights("λ_attn", (0.01, 0.1, 0.5, 1)),
-    "Assignment": [("sample", "ReGuLaR", ""), ("ordered", "ordered", ""), ("matched", "matched", "")],
-}
-INTERVENED = {"sample": "ReGuLaR", "ordered": "ordered", "matched": "matched", "no ReGFormer": "no ReGFormer"}
+def each(values: Iterable[float]) -> str:
+    return ", ".join("never" if value == math.inf else f"{value:.0f}" for value in values)
 
 
-def finished(results: Results) -> dict[str, list[Row]]:
-    return {title: rows for title, rows in ABLATIONS.items() if all(variant in results for _, variant, _ in rows)}
+def examples_to_goal(curve: Curve) -> float:
+    return steps_to_goal(curve) * BATCH / 1000
 
 
-def values(results: Results, variant: str, condition: str, kinds: Sequence[str], suffix: str = "") -> list[float]:
-    """For each seed, a figure over the questions of these kinds."""
-    found = []
-    for seed in results[variant]:
-        subsets = seed["conditions"][condition or next(iter(seed["conditions"]))]["subsets"]
-        names = [kind + suffix for kind in kinds]
-        found.append(statistics.fmean([subsets[name] for name in names], [subsets["counts"][name] for name in names]))
-    return found
+def seconds_to_goal(seed: Seed) -> float:
+    steps = steps_to_goal(seed["curve"])
+    return steps if steps == math.inf else seed["cpu_seconds"][int(steps) // EVERY - 1]
 
 
-def half_width(samples: Sequence[float]) -> float:
-    return student.ppf(0.975, len(samples) - 1) * statistics.stdev(samples) / math.sqrt(len(samples))
-
-
-def show(samples: Sequence[float]) -> str:
-    return f"{statistics.fmean(samples):.1f} ± {half_width(samples):.1f}"
-
-
-def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def write_tables(results: Results, path: Path) -> None:
-    def learned(variant: str) -> str:
-        firsts = (
-            next((str(n) for n, loss in s["losses"].items() if loss < LEARNED), "never") for s in results[variant]
-        )
-        return ", ".join(firsts)
+def write_tables(results: Results, tuned: Mapping[str, Mapping[float, Curve]], path: Path) -> None:
+    def scores(name: str, kinds: Sequence[str] = KINDS, condition: str = "", suffix: str = "") -> str:
+        return each(figure_of(seed, kinds, condition, suffix) for seed in results[name])
 
-    def figure(variant: str, name: str) -> str:
-        return show([seed["conditions"]["4 none"][name] for seed in results[variant]])
+    def learning(name: str) -> list[str]:
+        seeds = results[name]
+        examples, seconds = each(examples_to_goal(s["curve"]) for s in seeds), each(map(seconds_to_goal, seeds))
+        endings = ", ".join(seed["ending"] for seed in seeds)
+        return [name, f"{seeds[0]['rate']:g}", examples, seconds, each(seed["curve"][-1] for seed in seeds), endings]
 
-    def recall(variant: str, kinds: Sequence[str]) -> str:
-        return show(values(results, variant, "", kinds, " triplet_recall"))
+    def by_kind(name: str) -> list[str]:
+        has_probe = "crowded triplet_recall" in next(iter(results[name][0]["conditions"].values()))["subsets"]
+        recall = scores(name, suffix=" triplet_recall") if has_probe else ""
+        return [name, *(scores(name, [kind]) for kind in (*KINDS, "crowded")), recall]
 
-    tables = []
-    for title, rows in finished(results).items():
-        cells = [
-            [label, *(show(values(results, variant, condition, kinds)) for kinds in SETS.values())]
-            + [f"{results[variant][0]['rate']:g}", learned(variant)]
-            for label, variant, condition in rows
-        ]
-        tables.append(markdown([title, *SETS, "rate", f"step of a held-out loss under {LEARNED}"], cells))
-    cells = [
-        [how, *(show(values(results, v, f"4 {how}", KINDS)) for v in INTERVENED.values())] for how in INTERVENTIONS
+    def trial(rate: float, curve: Curve) -> str:
+        missed = f"{max(curve):.0f}% by {len(curve) * EVERY * BATCH / 1000:.0f}"
+        return f"{rate:g}: {each([examples_to_goal(curve)]) if max(curve) >= GOAL else missed}"
+
+    names = [*reversed(MODES), *(name for name in results if name not in MODES)]
+    conditions = [
+        *(f"{T} none" for T in sorted((4, *OTHER_T))),
+        *(f"4 {how}" for how in INTERVENTIONS if how != "none"),
     ]
-    tables.append(markdown(["Intervention", *INTERVENED], cells))
-    controls = ("grounding", "grounding_swapped", "grounding_fixed")
-    cells = [
-        [variant, recall(variant, KINDS), recall(variant, ["two-hop"]), *(figure(variant, name) for name in controls)]
-        for variant in results
-        if variant not in ("plain fine-tuning", "text rationale", "no ReGFormer")
+    goal = f"Thousands of examples to {GOAL}%"
+    tables = [
+        markdown(["", "Rate", goal, "CPU seconds", "Last accuracy", "Ended"], map(learning, names)),
+        markdown(["Accuracy", *KINDS, "crowded", "triplet_recall"], map(by_kind, names)),
+        markdown(
+            ["T, intervention", *INTERVENED], ([c, *(scores(n, KINDS, c) for n in INTERVENED)] for c in conditions)
+        ),
+        markdown(
+            ["Tuning", f"{goal}, by rate"],
+            ([name, "; ".join(trial(*run) for run in sorted(tuned[name].items()))] for name in reversed(MODES)),
+        ),
     ]
-    tables.append(markdown(["Probe", "triplet_recall", "on two hops", *(f"{name}, all" for name in controls)], cells))
     path.write_text("\n\n".join(tables) + "\n", encoding="utf-8")
 
 
-def draw_ablations(results: Results, path: Path) -> None:
-    panels = {
-        title: (
-            [label for label, *_ in rows],
-            {name: [values(results, *row[1:], kinds) for row in rows] for name, kinds in SETS.items()},
-        )
-        for title, rows in finished(results).items()
-    }
-    panels["Interventions, on questions as in training"] = (
-        list(INTERVENTIONS),
-        {name: [values(results, v, f"4 {how}", KINDS) for how in INTERVENTIONS] for name, v in INTERVENED.items()},
-    )
-    figure = Figure(figsize=(2.4 * len(panels) + 1, 7.5), layout="constrained")
-    figure.suptitle("Accuracy on the toy task: the mean over seeds with its 95% interval, and a cross for each seed")
-    keys = {}
-    for axes, (title, (labels, series)) in zip(figure.subplots(2, len(panels) // 2).flat, panels.items(), strict=True):
-        for i, (name, points) in enumerate(series.items()):
-            x = [place + 0.17 * (i - (len(series) - 1) / 2) for place in range(len(labels))]
-            color = f"C{i}" if name in SETS else f"C{i + len(SETS)}"
-            means, errors = list(map(statistics.fmean, points)), list(map(half_width, points))
-            keys[name] = axes.errorbar(x, means, errors, fmt="o", color=color, elinewidth=0.7)
-            axes.plot(x, points, "x", color=color, markersize=5)
-        axes.set(title=title, ylim=(0, 104), ylabel="%", xticks=range(len(labels)), xticklabels=labels)
-    figure.legend(keys.values(), keys, loc="outside lower center", ncols=len(keys))
+def draw_curves(results: Results, path: Path) -> None:
+    """A column for each mode and a line for each seed, with ReGuLaR's in grey behind the others."""
+    figure = Figure(figsize=(3 * len(MODES), 6), layout="constrained")
+    columns = figure.subplots(2, len(MODES), sharex="row", sharey=True).T
+    for number, (name, (by_examples, by_time)) in enumerate(zip(reversed(MODES), columns, strict=True)):
+        for seeds, color in ((results["ReGuLaR"], "0.8"), (results[name], f"C{number}")):
+            for seed in seeds:
+                examples = [(i + 1) * EVERY * BATCH / 1000 for i in range(len(seed["curve"]))]
+                by_examples.plot(examples, seed["curve"], color=color, linewidth=1.2)
+                by_time.plot(seed["cpu_seconds"], seed["curve"], color=color, linewidth=1.2)
+        by_examples.set(title=name, xlabel="thousands of examples seen", ylim=(0, 102))
+        by_time.set(xlabel="CPU seconds of training")
+        for axes in (by_examples, by_time):
+            axes.axhline(GOAL, color="black", linewidth=0.5, linestyle=":")
+    figure.supylabel("held-out accuracy, %")
     figure.savefig(path, dpi=80)

@@ -20,11 +20,11 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from scipy.stats import t as student
 from torch import nn
 
 from backbones.batch import Batch
 from common.progress import progress
-from experiments.ablation_report import half_width
 from experiments.workload import Oracle, Ours, Plain, T, random_batch, random_model, random_regformer
 from losses import Targets
 from runs import default_dtype
@@ -59,6 +59,11 @@ class Comparison(NamedTuple):
     runs: tuple[list[float], list[float]]  # seconds of the first job, and of the second
     ratio: float  # the geometric mean of first ÷ second
     spread: float | None  # its 95% interval is from ratio ÷ (1 + spread) to ratio x (1 + spread)
+
+
+def half_width(samples: list[float]) -> float:
+    """Of the 95% interval of their mean."""
+    return student.ppf(0.975, len(samples) - 1) * statistics.stdev(samples) / math.sqrt(len(samples))
 
 
 def summarize(first: list[float], second: list[float]) -> Comparison:

@@ -10,10 +10,11 @@ from typing import Any
 
 from common.errors import UserError
 from common.examples import objects_in, text_of
+from common.images import MAX_IMAGES
 from common.outputs import writing
 from common.progress import progress
 from data import touching
-from sources import clevr, gqa, mgrounding, openimages, psg, templates, visualgenome, vsr
+from sources import clevr, coco, gqa, llava, mgrounding, openimages, psg, templates, visualcot, visualgenome, vsr
 from sources.mix import evaluation_file
 from sources.scene import BRIEFLY, Asked, Drop, Job, Scene
 
@@ -26,6 +27,10 @@ SOURCES: dict[str, ModuleType] = {
     "psg": psg,
     "mgrounding": mgrounding,
     "vsr": vsr,
+    # Not among the paper's seven
+    "coco": coco,
+    "visualcot": visualcot,
+    "llava": llava,
 }
 
 
@@ -49,13 +54,15 @@ def to_record(source: str, asked: Asked, home: Path, all_targets: bool) -> dict[
     if all_targets:
         targets = touching(scene.relations, asked.anchors) or targets
     objects = {id: scene.objects[id] for id in objects_in(targets)}
+    if len(scene.images) > MAX_IMAGES:
+        raise Drop("too many images")
     words = (word for thing in objects.values() for word in (thing.name, *thing.attributes))
     for text in (asked.question, asked.answer, *objects, *words, *(relation for _, relation, _ in targets)):
         text_of(text, "text")  # what training would refuse is dropped here
     record = {
         "id": f"{source}-{asked.id}",
         "images": [f"{relative(folder, home)}/{name}" for folder, name in map(os.path.split, scene.images)],
-        "question": f"{asked.question.strip()}\n{BRIEFLY}",
+        "question": f"{asked.question.strip()}\n{BRIEFLY}" if asked.brief else asked.question,
         "answer": asked.answer,
         "objects": [{"id": id} | thing._asdict() for id, thing in objects.items()],
         "targets": targets,

@@ -32,6 +32,7 @@ Record = dict[str, Any]
 PAPER_SIZE = 351_139
 SHARES = {"gqa": 245, "openimages": 50, "clevr": 25, "visualgenome": 15, "psg": 6, "mgrounding": 5, "vsr": 5}
 ON_COCO = {"gqa", "visualgenome", "psg", "mgrounding", "vsr"}  # those that may hold a photo of VSR's test split
+ON_ANY = {"coco", "visualcot", "llava"}  # and those that may, if their files are named as COCO's or Visual Genome's
 
 
 def evaluation_file(converted: Path) -> Path:
@@ -48,7 +49,7 @@ class Pool:
     """Where each source's examples are in the files, and which ids name one photo."""
 
     def __init__(self, files: Sequence[Path]) -> None:
-        self.files, self.links = files, Links()
+        self.files, self.links, self.on_coco = files, Links(), False
         self.places: dict[str, array[int]] = defaultdict(lambda: array("q"))  # offset * files + the file's number
         self.origins: dict[str, list[Path]] = defaultdict(list)  # of each id that has been drawn
         for number, path in enumerate(files):
@@ -57,6 +58,8 @@ class Pool:
                 source = example.source if example.source in SHARES else str(path)
                 self.places[source].append(offset * len(files) + number)
                 self.links.join(example.photos)
+                has_coco_id = any(photo.startswith(("coco:", "vg:")) for photo in example.photos)
+                self.on_coco |= example.source in ON_COCO or (example.source in ON_ANY and has_coco_id)
             report(path, problems)
 
     def shuffled(self, source: str, seed: int) -> Iterator[Record]:
@@ -80,7 +83,7 @@ class Mixer:
     def __init__(self, files: Sequence[Path], exclude: Sequence[Path], keep_evaluation: bool) -> None:
         self.pool, self.counts = Pool(files), Counter[str]()
         notes = [] if keep_evaluation else [path for path in map(evaluation_file, files) if path.exists()]
-        if not notes and not keep_evaluation and ON_COCO & self.pool.places.keys():
+        if not notes and not keep_evaluation and self.pool.on_coco:
             raise UserError(
                 "these sources may hold the photos of BLINK's spatial task, which only `prepare.py vsr` can list. "
                 "Convert VSR and mix it in, with its .evaluation.json beside it, or give --keep-evaluation-images"
@@ -131,14 +134,14 @@ class Mixer:
         links, earlier = self.pool.links, list[str]()
         for records in sources:
             for record in records:
-                links.join([*record["images"], *record["photos"]])
+                links.join([*(record["images"] or [record["question"]]), *record["photos"]])
             names = list(dict.fromkeys(name for record in records for name in record["images"]))
             for i, j in look_alikes(self.signatures_of(names), self.signatures_of(earlier)):
                 links.join([names[i], earlier[j]])
             earlier += names
         numbers: dict[str, int] = {}
         for record in (record for records in sources for record in records):
-            root = links.root(record["images"][0]) if record["images"] else record["question"]
+            root = links.root(record["images"][0] if record["images"] else record["question"])
             record["photos"].append(f"mix:{numbers.setdefault(root, len(numbers))}")
 
     def hold_out(self, records: Sequence[Record], room: int, rng: random.Random) -> set[int]:

@@ -14,6 +14,7 @@ CLOSED = (
     {"yes", "no"},
     {"left", "right"},
     {"top", "bottom"},
+    {"above", "below"},
     {"large", "small"},
     {"cube", "sphere", "cylinder"},
     COLORS,

@@ -1,4 +1,4 @@
-"""What the seven readers share: a scene graph on real images, a question about it, and tidy names."""
+"""What the readers share: a scene graph on real images, a question about it, and tidy names."""
 
 import re
 from collections import Counter
@@ -16,6 +16,7 @@ from common.images import check_size, turn_of
 from data import Object, Triplet
 
 BRIEFLY = "Answer with a single word or phrase."
+TURNED = "image stored turned"
 SAME_RELATION = {
     "on top of": "on",
     "atop": "on",
@@ -61,6 +62,7 @@ class Asked(NamedTuple):
     targets: list[Triplet]
     writer: str = ""  # what wrote the question, unless the source did
     family: str = ""  # questions of one family have answers of one sort
+    brief: bool = True  # the question gains BRIEFLY
 
 
 @dataclass
@@ -70,6 +72,7 @@ class Job:
     root: Path
     download: str
     questions: Path | None = None
+    seed: int = 0
     counts: Counter[str] = field(default_factory=Counter)
     evaluation: dict[str, str | None] = field(default_factory=dict)  # photos that a benchmark uses, with their files
 
@@ -97,7 +100,7 @@ def measure(path: str) -> tuple[int, int] | str:
             check_size(path, image.size)
             # The sources' boxes are on the stored pixels, and ours on the image as a viewer turns it.
             turned = "exif" in image.info and turn_of(image) is not None
-            return "image stored turned" if turned else image.size
+            return TURNED if turned else image.size
     except FileNotFoundError:
         return "no image"
     except UserError:
@@ -113,6 +116,17 @@ def size_of(path: str, stated: tuple[int, int] | None = None) -> tuple[int, int]
     if stated and size != stated:
         raise Drop("image of another size than its annotation")
     return size
+
+
+def photo_ids(path: Path) -> list[str]:
+    """What a file's name says about which photo it shows, so that all its copies are held out together."""
+    original, augmented, _ = path.name.partition(".rf.")  # Roboflow's flipped and cropped copies: cat_jpg.rf.1f3a.jpg
+    ids = [f"roboflow:{original}"] if augmented else []
+    if coco := re.fullmatch(r"(?:COCO_\w+_)?(000000\d{6})[._]jpg", original):
+        ids.append(f"coco:{int(coco[1])}")
+    elif genome := re.search(r"/(?:gqa|gqa/images|VG_100K(?:_2)?)/(\d+)\.jpg$|/v7w_(\d+)\.jpg$", path.as_posix()):
+        ids.append(f"vg:{genome[1] or genome[2]}")
+    return ids
 
 
 def clip(box: Sequence[float], size: tuple[int, int]) -> tuple[float, ...] | None:

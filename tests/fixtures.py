@@ -221,7 +221,8 @@ def poisoned(qwen, examples, tmp_path):
 
 
 def make_loader(base, examples, **settings):
-    config = make_config({"preset": "toy", "min_visual_tokens": 4, "max_visual_tokens": 24, "workers": 0} | settings)
+    tiny = {"preset": "toy", "min_visual_tokens": 4, "max_visual_tokens": 24, "workers": 0}
+    config = make_config(tiny | {"assign": "sample", "vary_latent_steps": False} | settings)
     prompter = Prompter(base, config.mode, config.min_visual_tokens, config.max_visual_tokens)
     corpus = Corpus(examples)
     return Loader(corpus, prompter, RELATIONS, held_out_examples(corpus, config.held_out, Seen()), config)
@@ -238,6 +239,7 @@ def make_model(base, T, checkpointing=False, dtype=torch.float32):
 def tiny_flags(base, examples):
     flags = "--preset toy --steps 3 --batch-size 5 --min-visual-tokens 4 --max-visual-tokens 24 --regformer-width 16"
     flags += " --lr 1e-3 --checkpointing --no-cache-images --workers 0 --threads 0 --dtype float32"
+    flags += " --assign sample --no-vary-latent-steps"  # the paper's recipe
     return [*flags.split(), "--model", base, "--data", examples]
 
 
@@ -253,4 +255,4 @@ def weights_of(folder):
 def metrics_of(folder):
     """Without the speed, which differs from run to run."""
     records = read_lines(Path(folder) / "metrics.jsonl")
-    return [{key: record[key] for key in record if key not in SPEED} for record in records]
+    return [{key: record[key] for key in record if key not in (*SPEED, "cpu_seconds")} for record in records]

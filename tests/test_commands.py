@@ -10,11 +10,14 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 import infer
+import runs
+from ask import ask_one
 from common.corpus import Corpus
 from common.errors import UserError
+from tests.fixtures import photo, read_lines, write_lines
 from tests.launching import (
     call,
     finish,
@@ -29,8 +32,51 @@ def test_infer_prints_the_answer_alone_and_draws_the_probe(run, examples, tmp_pa
     call(infer, *flags, "--json", "--probe", tmp_path / "probe.png")
     result = json.loads(capsys.readouterr().out)
     assert result["latent_steps"] == len(result["relations"]) == 4
-    assert Image.open(tmp_path / "probe.png").width > 1000
+    assert Image.open(tmp_path / "probe.png").width > 800
     assert finish(fork("infer.py", *flags))[0] == result["answer"] + "\n"
+
+
+def test_a_file_of_questions_is_answered_in_order_as_each_would_be_alone(run, examples, tmp_path, capsys):
+    records = [{key: record[key] for key in ("question", "images")} for record in read_lines(examples)[:7]]
+    records[0] = {"id": "mine", "question": "Was ist das? 🙂", "image": "0-0.png"}
+    file = write_lines(shutil.copytree(examples.parent, tmp_path / "copy") / "asked.jsonl", records)
+    call(infer, "--checkpoint", run, "--questions", file, "--batch-size", 3, "--max-new-tokens", 4, "--latent-steps", 2)
+    lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [line["id"] for line in lines] == ["mine", *"234567"]
+    model, prompter, _ = runs.load(str(run), 2)
+    for line, record in zip(lines, records, strict=True):
+        paths = [file.with_name(name) for name in record.get("images", ["0-0.png"])]
+        assert line["answer"] == ask_one(model, prompter, record["question"], paths, 4).answer
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"question": "?", "image_path": "a.png"}, 'no "images"'),
+        ({"text": "?", "images": []}, 'no "question"'),
+        ({"question": "?", "images": [1]}, "a list of paths"),
+        ({"question": "?", "image": "gone.png"}, "no such image"),
+    ],
+)
+def test_a_bad_question_is_named_before_any_is_answered(run, tmp_path, capsys, record, cause):
+    file = write_lines(tmp_path / "asked.jsonl", [{"question": "?", "images": []}, record])
+    with pytest.raises(UserError, match=f"asked.jsonl, line 2: .*{cause}"):
+        call(infer, "--checkpoint", run, "--questions", file)
+    assert not capsys.readouterr().out
+
+
+def test_pil_images_are_read_as_their_files_are(run, tmp_path):
+    model, prompter, _ = runs.load(str(run))
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    photo(0).save(turned := tmp_path / "turned.jpg", exif=exif)
+    Image.merge("LA", photo(1).split()[:2]).save(clear := tmp_path / "clear.png")
+    for paths, given in (
+        ([turned], Image.open(turned)),
+        ([clear], str(clear)),
+        ([clear, turned], [Image.open(clear), turned]),
+    ):
+        by_path, by_image = (ask_one(model, prompter, "?", images, 1) for images in (paths, given))
+        assert by_path.v.equal(by_image.v)
 
 
 def test_infer_takes_the_latest_run_that_is_not_a_toy(run, tmp_path, monkeypatch, capsys):

@@ -17,7 +17,14 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SCRIPTS = ("train", "infer", "eval", "prepare", "ablate", "bench")
 FILE_TYPES = (".py", ".json", ".jsonl", ".png", ".safetensors", ".parquet", ".tsv", ".txt", ".zip", ".csv", ".md")
 VARIABLES = {"reply", "steps"}  # of the example in Python; any other dotted name must be importable
-OF_LAUNCHERS = {"--launcher", "--launcher_args", "--kill-on-bad-exit", "--num_accelerators", "--hostfile", "--nproc-per-node"}
+OF_LAUNCHERS = {
+    "--launcher",
+    "--launcher_args",
+    "--kill-on-bad-exit",
+    "--num_accelerators",
+    "--hostfile",
+    "--nproc-per-node",
+}
 
 
 def help_of(capsys, script, *words):
@@ -36,7 +43,7 @@ def test_commands_and_flags_exist(page, capsys):
         words = shlex.split(rest.replace("SOURCE", "gqa"))
         usage = help_of(capsys, script, *words)  # the values before --help are checked too
         assert {word for word in words if word.startswith("--")} <= set(re.findall(r"--[\w-]+", usage)), rest
-    usages = [help_of(capsys, *words.split()) for words in (*SCRIPTS, "prepare gqa", "prepare mix")]
+    usages = [help_of(capsys, *words.split()) for words in (*SCRIPTS, "prepare gqa", "prepare coco", "prepare mix")]
     assert (
         set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text))
         <= set(re.findall(r"--[\w-]+", " ".join(usages))) | OF_LAUNCHERS
@@ -63,10 +70,12 @@ def test_links_files_functions_and_tests_exist(page):
 
 
 def test_the_use_from_python(run, examples, tmp_path, monkeypatch):
-    code, _ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/usage.md").read_text(), re.DOTALL)
+    code, picture, _ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/usage.md").read_text(), re.DOTALL)
     monkeypatch.chdir(tmp_path)
     shutil.copytree(run, "out/small")
     shutil.copy(examples.with_name("0-0.png"), "x.jpg")
     exec(code, names := {})
+    exec(picture, names)
+    assert names["picture"].width > 500
     assert isinstance(names["reply"].answer, str) and len(code.strip().replace("\n\n", "\n").splitlines()) == 5
     assert names["steps"].alpha.sum(-1).tolist() == [pytest.approx([1] * 4)] * 2

@@ -60,7 +60,7 @@ def test_with_qwens_own_files_the_tokens_pixels_and_logits_are_the_stock_ones(re
     stock = load_qwen(real_qwen, torch.float32)
     for i in range(3):
         inputs = stock_inputs(loader, i, f"{loader.corpus[i].answer}<|im_end|>")
-        ((_, batch, *_),) = loader.micro_batches([i], "")
+        ((_, batch, *_),) = loader.micro_batches([i], loader.config.latent_steps, "")
         assert torch.cat([batch.prompt, batch.reply], dim=1).equal(inputs.input_ids)
         if batch.images:
             assert torch.cat([image.normalized(torch.ones(1)).flatten(1) for image in batch.images]).equal(
@@ -110,7 +110,7 @@ def test_training_scales_them_down_with_their_boxes_and_says_so(qwen, tmp_path, 
     assert "1 have their images scaled down to 64 tokens in all" in capsys.readouterr().err
 
     loader = make_loader(qwen, examples, max_visual_tokens=64, total_visual_tokens=64)
-    (micro,) = loader.micro_batches([1], "")
+    (micro,) = loader.micro_batches([1], loader.config.latent_steps, "")
     is_white = micro.batch.images[3].pixels.float().view(16, -1).mean(-1) > 127
     assert micro.targets.beta_s[0, 0].tolist() == [0] * 48 + (is_white / 4).tolist()
     model, prompter, _ = runs.load(str(tmp_path / "run"))

@@ -37,7 +37,7 @@ def test_it_is_a_library_beside_a_users_modules_of_the_same_names(installed, run
         (tmp_path / f"{path.stem}.py").write_text("raise SystemExit(f'the library imported our own {__name__}')")
     shutil.copytree(run, tmp_path / "out/small")
     shutil.copy(examples.with_name("0-0.png"), tmp_path / "x.jpg")
-    _, manual = re.findall(r"```python\n(.*?)```", (ROOT / "docs/usage.md").read_text(), re.DOTALL)
+    *_, manual = re.findall(r"```python\n(.*?)```", (ROOT / "docs/usage.md").read_text(), re.DOTALL)
     (tmp_path / "mine.py").write_text(
         manual
         + "import importlib, pkgutil, regular\n"

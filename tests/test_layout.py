@@ -14,7 +14,7 @@ from tests.launching import ROOT, finish, fork, start_process
 
 # A module imports only from its own folder and from earlier lines.
 ORDER = [
-    {"data", "regformer"},
+    {"data", "regformer", "custom_generate"},
     {"losses"},
     {"common", "variants"},
     {"backbones"},

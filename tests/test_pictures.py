@@ -15,36 +15,42 @@ import prepare
 import runs
 from ask import LatentSteps, ask_one, read_steps
 from common.errors import UserError
-from evaluation.pictures import Probe, draw_sheet
+from evaluation.pictures import DARKEST, Probe, draw_sheet, focus, probe_picture
 from tests.fixtures import write_lines
 from tests.launching import call
 
-GREY = 160, 160, 160
+GREY, PURPLE = (160, 160, 160), (153, 34, 187)
 
 
 def panels(path):
-    """Each copy of a grey image in a picture, row by row, as red less blue."""
+    """The pixels of each image in a picture, column by column."""
     pixels = np.asarray(Image.open(path).convert("RGB")).astype(int)
     regions = ndimage.find_objects(ndimage.label(pixels.min(-1) < 200)[0])
-    large = [(rows, columns) for rows, columns in regions if min(pixels[rows, columns].shape[:2]) > 60]
-    large.sort(key=lambda region: ((region[0].start + region[0].stop) // 200, region[1].start))
-    return [pixels[region][..., 0] - pixels[region][..., 2] for region in large]
+    large = [(rows, columns) for rows, columns in regions if min(pixels[rows, columns].shape[:2]) > 45]
+    return [pixels[region] for region in sorted(large, key=lambda region: region[1].start)]
 
 
-def tints(panel, grid):
-    """At the centre of each token."""
-    rows, columns = ((np.arange(cells) + 0.5) * side / cells for cells, side in zip(grid, panel.shape, strict=True))
+def centres(panel, grid):
+    """The colour at the centre of each token."""
+    rows, columns = ((np.arange(cells) + 0.5) * side / cells for cells, side in zip(grid, panel.shape, strict=False))
     return panel[np.ix_(rows.astype(int), columns.astype(int))]
 
 
-def test_a_peak_is_drawn_on_its_token_in_its_image_for_its_role(tmp_path):
-    grids, images = [(2, 3), (4, 2)], [Image.new("RGB", size, GREY) for size in ((300, 200), (100, 200))]
+def test_colours_are_true_in_the_untouched_images_and_at_each_roles_peak_alone(tmp_path):
+    grids, images = [(2, 3), (4, 2)], [Image.new("RGB", size, PURPLE) for size in ((300, 200), (100, 200))]
     alpha = np.zeros((2, 1, 6 + 8))
     alpha[0, 0, 2] = alpha[1, 0, 6 + 5] = 1
     draw_sheet([[Probe("?", "!", images, grids, LatentSteps(alpha, ["on"], [1.0]))]], tmp_path / "probe.png")
-    drawn = [tints(panel, grid) for panel, grid in zip(panels(tmp_path / "probe.png"), grids * 2, strict=True)]
-    assert [np.argwhere(tint > 50).tolist() for tint in drawn] == [[[0, 2]], [], [], []]  # the subject, in red
-    assert [np.argwhere(tint < -50).tolist() for tint in drawn] == [[], [], [], [[2, 1]]]  # the object, in blue
+    drawn = [centres(panel, grid) for panel, grid in zip(panels(tmp_path / "probe.png"), grids * 3, strict=True)]
+    true = [np.argwhere(abs(colours - PURPLE).max(-1) <= 1).tolist() for colours in drawn]
+    assert [len(tokens) for tokens in true[:2]] == [6, 8]
+    assert true[2:] == [[[0, 2]], [], [], [[2, 1]]]
+    assert drawn[3].max() < 40
+
+
+def test_focus_by_hand():
+    maps = [1, 0, 0, 0], [0.5, 0.5, 0, 0], [0.25] * 4, [1]
+    assert [focus(np.array(alpha)) for alpha in maps] == pytest.approx([1, 0.5, 0, 1])
 
 
 def test_infers_probe_shows_regformers_own_maps(run, tmp_path):
@@ -61,11 +67,14 @@ def test_infers_probe_shows_regformers_own_maps(run, tmp_path):
     facts = model.regformer(reply.z[None], reply.v[None], reply.v.new_ones(1, 15).bool())
     steps = read_steps(model, stored.relations, reply.z, reply.v)
     assert steps.relations == [stored.relations[facts.log_p.argmax()]]
-    subject, other = (tints(panel, (3, 5)).ravel() for panel in panels(tmp_path / "probe.png"))
-    for tint, log_alpha in ((subject, facts.log_alpha_s), (-other, facts.log_alpha_o)):
+    untouched, subject, other = (centres(panel, (3, 5))[..., 0].ravel() for panel in panels(tmp_path / "probe.png"))
+    assert untouched == pytest.approx(noise.ravel(), abs=1)
+    for lit, log_alpha in ((subject, facts.log_alpha_s), (other, facts.log_alpha_o)):
         alpha = log_alpha.exp().flatten().numpy()
-        assert tint / tint.max() == pytest.approx(alpha / alpha.max(), abs=0.02)
-    assert np.ptp(subject) > 30  # or any arrangement would pass
+        assert (lit / untouched - DARKEST) / (1 - DARKEST) == pytest.approx(alpha / alpha.max(), abs=0.03)
+    assert np.ptp(subject / untouched) > 0.3  # or any arrangement would pass
+    in_a_notebook = probe_picture(model, prompter, stored, "?", Image.open(image), max_new_tokens=1)
+    assert in_a_notebook.tobytes() == Image.open(tmp_path / "probe.png").tobytes() and in_a_notebook._repr_png_()
 
 
 def test_the_sheet_of_examples_draws_a_box_where_it_is(tmp_path):
@@ -74,7 +83,7 @@ def test_the_sheet_of_examples_draws_a_box_where_it_is(tmp_path):
     example = {"id": 1, "images": ["grey.png"], "question": "?", "answer": "!", "objects": [cup]}
     call(prepare, "show", write_lines(tmp_path / "e.jsonl", [example | {"targets": [["a", "has attribute", "red"]]}]))
     (panel,) = panels(tmp_path / "e.sheet.png")
-    rows, columns = np.nonzero(panel < -100)
+    rows, columns = np.nonzero(panel[..., 0] - panel[..., 2] < -100)
     edges = columns.min() / panel.shape[1], columns.max() / panel.shape[1], rows.max() / panel.shape[0]
     assert edges == pytest.approx((180 / 300, 270 / 300, 100 / 200), abs=0.02)
 

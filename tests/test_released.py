@@ -19,6 +19,10 @@ from tests.launching import ROOT, call, finish, fork, interrupt
 FORMAT_1 = "ed1845e"
 
 
+def old_flags(base, examples):
+    return [flag for flag in tiny_flags(base, examples) if flag != "--no-vary-latent-steps"]
+
+
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
     """The folder of that commit's scripts."""
@@ -33,7 +37,7 @@ def released(tmp_path_factory):
 @pytest.mark.parametrize("settings", [[], ["--lora", 4]], ids=["full", "lora"])
 def test_a_finished_run_and_its_predictions(released, qwen, examples, tmp_path, capsys, settings):
     run = tmp_path / "run"
-    finish(fork(released / "train.py", *tiny_flags(qwen, examples), *settings, "--out", run))
+    finish(fork(released / "train.py", *old_flags(qwen, examples), *settings, "--out", run))
     flags = ["--checkpoint", run, "--data", examples, "--max-new-tokens", 4, "--intervene", "all", "--json", "--out"]
     before = json.loads(finish(fork(released / "eval.py", *flags, tmp_path / "before"))[0])["conditions"]
     call(evaluate, *flags, tmp_path / "after")
@@ -74,7 +78,7 @@ def test_an_interrupted_run_ends_as_it_would_have(released, qwen, tmp_path, rank
     examples = write_lines(tmp_path / "examples.jsonl", records)
     old = {"ranks": ranks, "config": released / "ds_zero3.json"}
     ours, theirs = tmp_path / "ours", tmp_path / "theirs"
-    flags = [*tiny_flags(qwen, examples), "--steps", 12 if ranks else 30, "--batch-size", 3]
+    flags = [*old_flags(qwen, examples), "--steps", 12 if ranks else 30, "--batch-size", 3]
     interrupt(fork(released / "train.py", *flags, "--out", ours, **old), ours)
     assert len(metrics_of(ours)) < 10
     shutil.copytree(ours, theirs)

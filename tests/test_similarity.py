@@ -38,7 +38,7 @@ def test_the_head_starts_at_the_cosine_of_step_and_centred_token(d_r):
 def test_v_and_its_gradient_are_those_of_the_stock_models_states(base, examples, checkpointing):
     loader, backbone = make_loader(base, examples), Backbone(load_qwen(base, torch.float32), checkpointing, 1)
     model, seen = ReGuLaR(backbone, 4, SimilarityReGFormer(backbone.width, 3, 16)), []
-    (micro,) = loader.micro_batches(range(4), "")
+    (micro,) = loader.micro_batches(range(4), loader.config.latent_steps, "")
     with model.regformer.register_forward_pre_hook(lambda _, given: seen.append(given[1])):
         model(micro.batch)
     first, second = backbone.decoder.layers[:2]

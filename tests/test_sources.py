@@ -148,7 +148,7 @@ def test_an_image_that_would_misplace_the_boxes_is_dropped(gqa_root, tmp_path_fa
             convert("gqa", root, root / "out.jsonl")
 
 
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("source", [name for name in SOURCES if name != "llava"])
 def test_a_wrong_folder_says_what_was_expected_and_where_to_get_it(source, tmp_path):
     with pytest.raises(UserError, match=r"\.(json|jsonl|csv): not found; the data set is at https://"):
         convert(source, tmp_path, tmp_path / "out.jsonl")

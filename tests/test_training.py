@@ -165,7 +165,7 @@ def test_validation_is_on_the_held_out_examples_and_training_on_the_others(qwen,
 
 def test_the_text_baseline_learns_the_targets_and_then_the_answer(qwen, examples):
     loader = make_loader(qwen, examples, mode="text")
-    (micro,) = loader.micro_batches([5], "")
+    (micro,) = loader.micro_batches([5], loader.config.latent_steps, "")
     decode, answer = loader.prompter.processor.tokenizer.decode, loader.corpus[5].answer
     rationale = "cup-on-table; table-under-cup; cup-has_attribute-red"
     assert decode(micro.batch.prompt[0]).endswith("<|im_start|><think>")

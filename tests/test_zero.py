@@ -48,13 +48,13 @@ def train_plainly(flags, folder):
     [
         ("qwen", 1, "--batch-size 4", "ds_zero3.json"),
         ("qwen", 2, "--batch-size 4", "ds_zero3.json"),
-        ("qwen", 2, "--token-budget 1 --workers 1 --eval-every 2", "ds_zero3.json"),
+        ("qwen", 2, "--token-budget 1 --workers 1 --eval-every 2 --vary-latent-steps", "ds_zero3.json"),
         ("tied", 2, "--token-budget 1 --mode sft", "ds_zero3.json"),
         ("qwen", 2, "--token-budget 200 --mode text", "ds_zero3.json"),
-        ("qwen3", 2, "--token-budget 1 --lora 4 --assign matched", "ds_zero3.json"),
+        ("qwen3", 2, "--token-budget 1 --lora 4 --assign matched --keep-every 3", "ds_zero3.json"),
         ("smol", 2, "--token-budget 1 --cache-images", "ds_zero3.json"),
         ("smol", 2, "--token-budget 1 --cache-images --head similarity --visual-layer 1", "ds_zero3.json"),
-        ("qwen", 2, "--token-budget 1", "ds_zero3_low_memory.json"),
+        ("qwen", 2, "--token-budget 1 --vary-latent-steps --keep-every 2", "ds_zero3_low_memory.json"),
         pytest.param(
             "qwen", 2, "--token-budget 1 --visual-layer 1", "ds_zero3_low_memory.json", marks=pytest.mark.slow
         ),
@@ -97,7 +97,7 @@ def test_bfloat16_keeps_updates_that_are_too_small_for_it(qwen, examples, tmp_pa
 )
 def test_signals_save_and_resuming_is_bit_identical(qwen, examples, tmp_path, start, ranks):
     flags = [*tiny_flags(qwen, examples), "--steps", 30 if ranks else 60, "--batch-size", 2]
-    flags += ["--dtype", "bfloat16", "--workers", 1, "--save-every", 0]
+    flags += ["--dtype", "bfloat16", "--workers", 1, "--save-every", 0, "--vary-latent-steps"]
     finish(fork("train.py", *flags, "--out", tmp_path / "whole", ranks=ranks))
     folder, step = tmp_path / "broken", 0
     # Ctrl-C and a scheduler signal every process; `kill` signals only the command.
@@ -115,7 +115,8 @@ def test_signals_save_and_resuming_is_bit_identical(qwen, examples, tmp_path, st
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "settings"), [(2, 1, ""), pytest.param(1, 2, "--lora 4", marks=pytest.mark.slow)]
+    ("before", "after", "settings"),
+    [(2, 1, "--vary-latent-steps"), pytest.param(1, 2, "--lora 4", marks=pytest.mark.slow)],
 )
 def test_resuming_on_another_number_of_ranks(qwen, examples, tmp_path, before, after, settings):
     flags, folder = [*tiny_flags(qwen, examples), "--steps", 12, *settings.split()], tmp_path / "zero"

@@ -16,7 +16,7 @@ from data import HAS_ATTRIBUTE
 
 GRID, CELL = 3, 28  # cells a side, and pixels a cell
 OBJECTS, SCENES, QUESTIONS_A_KIND = 4, 4000, 3
-KINDS = ("attribute", "relation", "two-hop")  # those that are trained on
+KINDS = ("attribute", "relation", "two-hop", "three-hop")
 CROWD, TEST_SCENES = 8, 200
 SHAPES = ("circle", "square", "triangle", "cross", "ring")
 COLORS = {"red": "#d22", "green": "#193", "blue": "#24e", "yellow": "#fd0", "purple": "#92b", "black": "#111"}
@@ -89,7 +89,7 @@ def neighbours(scene: list[Shape]) -> list[tuple[Shape, str, Shape]]:
 
 def questions(scene: list[Shape]) -> dict[str, list[dict[str, Any]]]:
     """Every question about a scene, by kind, with its targets in the order of reasoning."""
-    asked: dict[str, list[dict[str, Any]]] = {kind: [] for kind in (*KINDS, "three-hop")}
+    asked: dict[str, list[dict[str, Any]]] = {kind: [] for kind in KINDS}
 
     def ask(kind: str, question: str, answer: str, *targets: tuple[str, str, str]) -> None:
         asked[kind].append({"kind": kind, "question": question, "answer": answer, "targets": targets})
@@ -131,12 +131,12 @@ def write_examples(path: Path, seed: int) -> None:
 
 
 def write_test(path: Path, seed: int) -> None:
-    """New scenes, with two kinds of question that training never shows: three hops, and two hops among eight shapes."""
+    """New scenes, with one kind of question that training never shows: three hops among eight shapes."""
     rng = random.Random(f"test {seed}")
     (path.parent / "images").mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         for number in range(TEST_SCENES):
             scene, crowd = make_scene(rng), make_scene(rng, CROWD)
             write_scene(file, path.parent, str(number), scene, [rng.choice(kind) for kind in questions(scene).values()])
-            crowded = rng.choice(questions(crowd)["two-hop"]) | {"kind": "crowded"}
+            crowded = rng.choice(questions(crowd)["three-hop"]) | {"kind": "crowded"}
             write_scene(file, path.parent, f"crowd-{number}", crowd, [crowded])

@@ -1,7 +1,7 @@
 """Which examples make up each optimiser step, and this rank's micro-batches of them.
 
-A step's examples and their sampled targets depend on the seed and the step's number alone. So a resumed run needs no
-saved random state, and the number of ranks changes nothing that the optimiser sees.
+A step's examples, its T and its sampled targets depend on the seed and the step's number alone. So a resumed run needs
+no saved random state, and the number of ranks changes nothing that the optimiser sees.
 """
 
 import math
@@ -20,7 +20,7 @@ from common import ranks
 from common.corpus import Corpus
 from common.images import ImageFile, open_image
 from common.progress import progress
-from config import Config
+from config import DRAWN_LATENT_STEPS, Config
 from data import Example, Grid, Triplet, choose, supervision
 from losses import Targets
 from training.packing import pack
@@ -35,6 +35,7 @@ class MicroBatch(NamedTuple):
     examples: list[int]  # their places in the corpus
     batch: Batch
     targets: Targets | Candidates
+    T: int  # latent steps
     weight: float  # 1, or 0 for a filler: ZeRO-3 needs every rank to run equally many micro-batches
 
     def to(self, device: torch.device) -> tuple[Batch, Targets | Candidates]:
@@ -80,24 +81,31 @@ class Loader:
         places = (divmod(place, count) for place in range((step - 1) * size, step * size))
         return [self.train[shuffled(count, self.config.seed, epoch)[i]] for epoch, i in places]
 
+    def latent_steps_of(self, step: int) -> int:
+        if not self.config.vary_latent_steps:
+            return self.config.latent_steps
+        return random.Random(f"latent steps {self.config.seed} {step}").choice(DRAWN_LATENT_STEPS)
+
     def training_batch(self, step: int) -> list[MicroBatch]:
-        return self.micro_batches(self.examples_of(step), seed=f"{self.config.seed} {step - 1}")
+        seed = f"{self.config.seed} {step - 1}"
+        return self.micro_batches(self.examples_of(step), self.latent_steps_of(step), seed)
 
     def validation_batch(self, first: int) -> list[MicroBatch]:
-        return self.micro_batches(self.held_out[first : first + self.config.batch_size], seed=f"held out {first}")
+        places = self.held_out[first : first + self.config.batch_size]
+        return self.micro_batches(places, self.config.latent_steps, seed=f"held out {first}")
 
-    def micro_batches(self, places: Sequence[int], seed: str) -> list[MicroBatch]:
+    def micro_batches(self, places: Sequence[int], T: int, seed: str) -> list[MicroBatch]:
         """This rank's part of some examples. The seed is for sampling their targets."""
-        rows = [self.row(place, random.Random(f"{seed} {j}")) for j, place in enumerate(places)]
-        lengths = [len(row.tokens.prompt) + self.config.latent_steps + len(row.tokens.reply) for row in rows]
+        rows = [self.row(place, T, random.Random(f"{seed} {j}")) for j, place in enumerate(places)]
+        lengths = [len(row.tokens.prompt) + T + len(row.tokens.reply) for row in rows]
         shortest = rows[lengths.index(min(lengths))]
         return [
-            self.join([rows[j] for j in group], weight=1.0) if group else self.join([shortest], weight=0.0)
+            self.join([rows[j] for j in group], T, weight=1.0) if group else self.join([shortest], T, weight=0.0)
             for group in pack(lengths, self.config.token_budget, self.ranks)[self.rank :: self.ranks]
         ]
 
-    def row(self, place: int, rng: random.Random) -> Row:
-        example, T, how = self.corpus[place], self.config.latent_steps, self.config.assign
+    def row(self, place: int, T: int, rng: random.Random) -> Row:
+        example, how = self.corpus[place], self.config.assign
         taught = example.targets if how == "matched" else choose(example.targets, T, how, rng)
         grids, rationale = self.grids(place), example.rationale() if self.config.mode == "text" else None
         tokens = self.prompter.encode(example.question, grids, example.answer, rationale)
@@ -112,10 +120,10 @@ class Loader:
         totals = (sum(counts[image] for image in entry.images) for entry in self.corpus.entries)
         return sum(0 < self.config.total_visual_tokens < total for total in totals) if self.prompter.qwen else 0
 
-    def join(self, rows: Sequence[Row], weight: float) -> MicroBatch:
+    def join(self, rows: Sequence[Row], T: int, weight: float) -> MicroBatch:
         images = [image for row in rows for image in self.images(row.place)]
         batch = make_batch([row.tokens for row in rows], images, self.prompter)
-        padded_to = max(self.config.latent_steps, *(len(row.taught) for row in rows)), batch.is_visual.shape[1]
+        padded_to = max(T, *(len(row.taught) for row in rows)), batch.is_visual.shape[1]
         each = [
             supervision(row.example, row.taught, self.corpus.sizes(row.place), row.grids, self.labels, padded_to)
             for row in rows
@@ -123,7 +131,7 @@ class Loader:
         beta_s, beta_o, y = (torch.from_numpy(np.stack(arrays)) for arrays in zip(*each, strict=True))
         is_matched = self.config.assign == "matched" and self.config.mode == "regular"
         targets = Candidates(beta_s, beta_o, y) if is_matched else Targets(beta_s, beta_o, y)
-        return MicroBatch([row.place for row in rows], batch, targets, weight)
+        return MicroBatch([row.place for row in rows], batch, targets, T, weight)
 
     def images(self, place: int) -> Iterator[Pixels | Encoded]:
         for file, grid in zip(self.corpus.images_of(place), self.grids(place), strict=True):
@@ -147,10 +155,11 @@ class Loader:
     def check_lengths(self) -> None:
         """Refuse an example past the limit on tokens. Only those that could be past it are tokenized."""
         visual = [math.prod(self.prompter.grid((image.width, image.height))) for image in self.corpus.images]
-        room = self.prompter.max_tokens - self.config.latent_steps - TEMPLATE_TOKENS
+        T = self.config.most_latent_steps
+        room = self.prompter.max_tokens - T - TEMPLATE_TOKENS
         for place, entry in enumerate(self.corpus.entries):
             # A text has at most one token a byte, and the tokenizer's Unicode normalisation can triple its bytes.
             most = 3 * entry.text_bytes + sum(visual[image] for image in entry.images)
             if most > room:
-                tokens = self.row(place, random.Random(0)).tokens
-                self.prompter.check_length(tokens, self.config.latent_steps, self.corpus.where(place))
+                tokens = self.row(place, T, random.Random(0)).tokens
+                self.prompter.check_length(tokens, T, self.corpus.where(place))

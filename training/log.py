@@ -1,17 +1,19 @@
-"""What a run shows of its progress: a line on the terminal, metrics.jsonl and curves.png. Only rank 0 writes."""
+"""A run's progress: a line on the terminal, metrics.jsonl, curves.png and TensorBoard. Only rank 0 writes."""
 
 import json
-from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from common import ranks
 from common.files import replacing
+from common.records import json_lines
+from runs import Run
 
 TITLES = {"ans": "answer loss (Eq. 10)", "rel": "relation loss (Eq. 9)", "attn": "attention loss (Eq. 7)"}
 SPEED = {"tokens_per_second": "tokens/s", "peak_gb": "peak GB"}  # with their labels on the terminal
-NOT_LOSSES = ("step", "lr", "grad_norm", *SPEED)
+NOT_LOSSES = ("step", "lr", "grad_norm", "cpu_seconds", *SPEED)
 
 
 def loss_names(record: dict[str, float]) -> list[str]:
@@ -19,8 +21,16 @@ def loss_names(record: dict[str, float]) -> list[str]:
 
 
 class Log:
-    def __init__(self, folder: Path, done: int, steps: int) -> None:
-        self.metrics, self.curves = folder / "metrics.jsonl", folder / "curves.png"
+    def __init__(self, run: Run, done: int, steps: int) -> None:
+        self.metrics, self.curves = run.folder / "metrics.jsonl", run.folder / "curves.png"
+        self.board: Any = None
+        if run.config.tensorboard and ranks.is_first():
+            from torch.utils.tensorboard import SummaryWriter
+
+            # What an earlier start wrote may go past its checkpoint, so it is hidden and written anew.
+            self.board = SummaryWriter(run.folder / "tensorboard", purge_step=0, flush_secs=10)
+            for record in json_lines(self.metrics):
+                self.show(record.pop("step"), record)
         hidden = not ranks.is_first()
         self.bar = tqdm(desc="training", initial=done, total=steps, disable=hidden, mininterval=1, smoothing=0.02)
 
@@ -29,11 +39,19 @@ class Log:
 
     def __exit__(self, *_: object) -> None:
         self.bar.close()
+        if self.board:
+            self.board.close()
+
+    def show(self, step: int, figures: dict[str, float]) -> None:
+        for name, value in figures.items():
+            self.board.add_scalar(name, value, step)
 
     def write(self, step: int, figures: dict[str, float]) -> None:
         if ranks.is_first():
             with self.metrics.open("a") as file:
                 print(json.dumps({"step": step, **figures}), file=file)
+        if self.board:
+            self.show(step, figures)
         speed = {label: f"{figures[name]:,.0f}" for name, label in SPEED.items() if name in figures}
         self.bar.set_postfix({name: figures[name] for name in loss_names(figures)} | speed, refresh=False)
         self.bar.update()
@@ -42,7 +60,7 @@ class Log:
         """A panel for each loss, apart from those that a baseline leaves at 0."""
         if not ranks.is_first():
             return
-        records = [json.loads(line) for line in self.metrics.read_text().splitlines()]
+        records = list(json_lines(self.metrics))
         names = [name for name in loss_names(records[-1]) if name == "ans" or any(r.get(name) for r in records)]
         figure = Figure(figsize=(4 * len(names), 3.2), layout="constrained")
         for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):

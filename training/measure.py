@@ -48,7 +48,7 @@ class Speed:
         self.restart()
 
     def restart(self) -> None:
-        self.start = time.perf_counter()
+        self.start, self.cpu_start = time.perf_counter(), time.process_time()
 
     def measure(self, micro_batches: Sequence[MicroBatch]) -> dict[str, float]:
         """The prompts' and answers' tokens on all ranks since the restart, and the most that any GPU has yet held."""
@@ -57,4 +57,5 @@ class Speed:
         peak = torch.cuda.max_memory_allocated(self.device) if self.device.type == "cuda" else 0
         counts, peaks = zip(*ranks.gather((tokens, peak)), strict=True)
         figures = {"tokens_per_second": round(sum(counts) / (time.perf_counter() - self.start), 1)}
+        figures["cpu_seconds"] = round(time.process_time() - self.cpu_start, 4)  # of this process alone
         return figures | ({"peak_gb": round(max(peaks) / 1e9, 2)} if peak else {})

@@ -140,7 +140,7 @@ def record(run: Run, loader: Loader) -> None:
         f"{len(supervised):,} of them have targets ({len(supervised) / len(loader.train):.1%}); "
         f"see in {sheet} that their boxes are right",
     ]
-    too_many = sum(corpus.entries[place].targets > config.latent_steps for place in supervised)
+    too_many = sum(corpus.entries[place].targets > config.most_latent_steps for place in supervised)
     if config.mode == "regular" and config.assign == "ordered" and too_many:
         lines.append(f"{too_many:,} have more targets than latent steps, and --assign ordered leaves the last ones out")
     if shrunk := loader.count_shrunk():

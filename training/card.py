@@ -1,0 +1,67 @@
+"""A run's model card. It names the model and the data, but not where they were on the user's machine."""
+
+from pathlib import Path
+
+from runs import Run
+
+HEADER = """\
+---
+pipeline_tag: image-text-to-text
+library_name: {library}
+---
+
+# {base}, trained with the ReGuLaR code
+
+| | |
+|---|---|
+| Base | {base} |
+| Data | {data}, whose SHA-256 begins {digest} |
+| Method | {method} |
+| Training | {length} with {config.batch_size} examples a batch; `run.json` has every setting |
+
+"""
+METHODS = {
+    "regular": "[ReGuLaR](https://arxiv.org/abs/2605.30587), with T = {T} latent steps before the answer",
+    "sft": "Plain fine-tuning, with no latent steps (T = 0)",
+    "text": "The text baseline: it writes its facts, then `</think>`, then the answer (T = 0)",
+}
+ADAPTER = """\
+This is a LoRA adapter. With the ReGuLaR code, `python infer.py --checkpoint FOLDER` asks it. **Loaded by transformers
+or peft alone, it skips any latent steps**; merge it first, with `python prepare.py export FOLDER --out MERGED`.
+"""
+USAGE = """\
+```python
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+model = AutoModelForImageTextToText.from_pretrained(folder, trust_remote_code=True)
+processor = AutoProcessor.from_pretrained(folder)
+content = [{"type": "image", "path": "x.jpg"}, {"type": "text", "text": "What is the cup on?"}]
+inputs = processor.apply_chat_template(
+    [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=True, return_tensors="pt"
+)
+tokens = model.generate(**inputs, max_new_tokens=32)
+answer = processor.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+```
+"""
+SKIPPED = {
+    "regular": "\n**Without `trust_remote_code=True` it loads, but skips the latent steps.** They are taken in "
+    "`custom_generate/generate.py`.\n",
+    "text": "\n**Without `trust_remote_code=True` it loads, but is not given the `<think>` that it was trained on.**\n",
+    "sft": "",
+}
+
+
+def card(run: Run, step: int | None) -> str:
+    config = run.config
+    base = Path(run.base).name if Path(run.base).is_absolute() else run.base
+    length = f"{config.steps:,} optimiser steps" if config.steps else f"{config.epochs:g} epochs"
+    header = HEADER.format(
+        library="peft" if config.lora else "transformers",
+        base=base,
+        data=Path(config.data).name,
+        digest=run.data.get("examples", "(not recorded)"),
+        method=METHODS[config.mode].format(T=config.latent_steps),
+        length=f"Up to optimiser step {step:,} of {length}" if step else length,
+        config=config,
+    )
+    return header + (ADAPTER if config.lora else USAGE + SKIPPED[config.mode])
