@@ -21,6 +21,7 @@ from common.images import open_image
 from common.progress import progress
 from common.records import json_list
 from data import Object, Triplet
+from sources.options import WHICH_OBJECT
 from sources.scene import TURNED, Asked, Drop, Job, Scene, clip, measure, photo_ids, size_of, tidy_name
 from sources.templates import PER_SCENE, SMALLEST, fits, verb
 
@@ -101,7 +102,7 @@ def candidates(objects: dict[str, Object], rng: random.Random) -> Iterator[tuple
             if holds:
                 targets = [(i, f"{side} of", j)]
                 yield "side", f"{start} to the left or to the right of the {b.name}?", side, targets
-                yield "which", f"Which is further {side}, the {first} or the {second}?", a.name, targets
+                yield WHICH_OBJECT, f"Which is further {side}, the {first} or the {second}?", a.name, targets
         for level, holds in (("above", is_above(a, b)), ("below", is_above(b, a))):
             if holds:
                 yield "level", f"{start} above or below the {b.name} in the picture?", level, [(i, level, j)]
@@ -109,7 +110,7 @@ def candidates(objects: dict[str, Object], rng: random.Random) -> Iterator[tuple
         if is_left(a, b) and is_left(b, c):
             listed = "the {}, the {} or the {}".format(*rng.sample([a.name, b.name, c.name], 3))
             targets = [(i, "left of", j), (j, "left of", k)]
-            yield "which", f"From left to right, which is in the middle: {listed}?", b.name, targets
+            yield WHICH_OBJECT, f"From left to right, which is in the middle: {listed}?", b.name, targets
 
 
 def ask(job: Job, id: str, path: Path, size: tuple[int, int], annotations: list[Annotation]) -> Iterator[Asked]:

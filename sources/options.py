@@ -10,6 +10,7 @@ from data import named
 from sources.words import COLORS, MATERIALS, NUMBERS, ORDINALS, alike
 
 OPTIONS = 4
+WHICH_OBJECT = "which object"  # the family of questions that choose among their own objects
 CLOSED = (
     {"yes", "no"},
     {"left", "right"},
@@ -44,6 +45,8 @@ class Options:
     def pool(self, record: dict[str, Any], rng: random.Random) -> list[str]:
         """Candidates, with repeats."""
         answer, question = record["answer"], record["question"].splitlines()[0]
+        if record.get("family") == WHICH_OBJECT:
+            return [thing["name"] for thing in record["objects"]]
         if re.fullmatch(rf"the ({'|'.join(ORDINALS)}) image", answer):
             return [f"the {word} image" for word in ORDINALS[: len(record["images"])]]
         if answer.isdecimal() and len(answer) < 5 or answer in NUMBERS:
@@ -71,7 +74,7 @@ class Options:
         """Up to three; none if nothing plausible is known. None is true of an object in the example."""
         answer, chosen = record["answer"], list[str]()
         true = {word for o in record.get("objects") or () for word in (o["name"], *(o.get("attributes") or ()))}
-        exact = answer.endswith(" image") or record.get("family") == "clevr"
+        exact = answer.endswith(" image") or record.get("family") in ("clevr", WHICH_OBJECT)
         for option in dict.fromkeys(self.pool(record, rng)):
             fair = exact or not (option in true or any(alike(option, other) for other in (answer, *chosen)))
             if option != answer and fair and len(chosen) < OPTIONS - 1:
