@@ -7,6 +7,7 @@ FLAGS :=
 
 .PHONY: demo test lint install
 
+demo: export HF_HUB_DISABLE_PROGRESS_BARS := 1
 demo: install
 	@echo "1. Training a tiny Qwen2.5-VL on drawn scenes, for about five minutes"
 	@$(BIN)/python train.py --preset toy --seed $(SEED) --out $(OUT) $(FLAGS)

@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Rectangle
 from PIL import Image
+from scipy.ndimage import binary_dilation
 from scipy.stats import entropy
 
 from ask import MAX_NEW_TOKENS, Images, LatentSteps, Reply, ask, open_images, read_steps
@@ -24,7 +25,8 @@ from runs import Run
 
 PROBES = "probes"  # the kind of picture, for common.outputs
 HEIGHT, GAP = 360, 12  # pixels: of each image in a panel, and between two of them
-DARKEST = 0.2  # the brightness left where a step does not look
+DARKEST = 0.25  # the brightness left where a step does not look
+OUTLINE = 0, 255, 255  # around the tokens that have half the peak or more: on a dark photo, brightness is not enough
 
 
 class Probe(NamedTuple):
@@ -51,19 +53,22 @@ def focus(alpha: np.ndarray) -> float:
 def spotlight(probe: Probe, alpha: np.ndarray | None = None) -> np.ndarray:
     """The images side by side. Under a map (n,), they keep their colours at its peak and darken as it falls."""
     counts = [rows * columns for rows, columns in probe.grids]
-    light = np.ones(sum(counts)) if alpha is None else DARKEST + (1 - DARKEST) * alpha / alpha.max()
+    shares = np.ones(sum(counts)) if alpha is None else alpha / alpha.max()
     parts = []
-    for image, grid, part in zip(probe.images, probe.grids, np.split(light, np.cumsum(counts)[:-1]), strict=True):
+    for image, grid, part in zip(probe.images, probe.grids, np.split(shares, np.cumsum(counts)[:-1]), strict=True):
         size = min(math.ceil(HEIGHT * image.width / image.height), 8 * HEIGHT), HEIGHT
         patches = Image.fromarray(part.reshape(grid).astype(np.float32)).resize(size, Image.Resampling.NEAREST)
-        parts += [np.asarray(image.resize(size)) * np.asarray(patches)[..., None], np.full((HEIGHT, GAP, 3), 255)]
+        share = np.asarray(patches)
+        lit = np.asarray(image.resize(size)) * (DARKEST + (1 - DARKEST) * share[..., None])
+        lit[binary_dilation(share >= 0.5, np.ones((7, 7))) & (share < 0.5)] = OUTLINE
+        parts += [lit, np.full((HEIGHT, GAP, 3), 255)]
     return np.hstack(parts[:-1]).round().astype(np.uint8)
 
 
 def draw_map(axes: Axes, probe: Probe, alpha: np.ndarray) -> None:
     axes.imshow(spotlight(probe, alpha))
     axes.set(xticks=[], yticks=[], frame_on=False)
-    axes.set_xlabel(f"focus {focus(alpha):.0%}", labelpad=11)
+    axes.set_xlabel(f"focus {focus(alpha):.0%}", labelpad=14)
     for length, color in ((1, "0.88"), (focus(alpha), "C0")):
         axes.add_artist(Rectangle((0, -0.07), length, 0.04, color=color, transform=axes.transAxes, clip_on=False))
 
@@ -73,7 +78,11 @@ def draw_probe(figure: SubFigure, probe: Probe) -> None:
     steps, letters = probe.steps, int(9 * probe.size[0])
     texts = (f"Q: {' '.join(probe.question.split())}", f"A: {probe.answer}")
     figure.suptitle("\n".join(textwrap.fill(text, letters, max_lines=4) for text in texts), parse_math=False)
-    cells = figure.add_gridspec(len(steps.relations), 4, width_ratios=[4, 3, 2, 3]) if steps else figure.add_gridspec()
+    cells = (
+        figure.add_gridspec(len(steps.relations), 4, width_ratios=[4, 3, 2, 3], wspace=0.08)
+        if steps
+        else figure.add_gridspec()
+    )
     untouched = figure.add_subplot(cells[:4, 0])
     untouched.imshow(spotlight(probe))
     untouched.set_axis_off()

@@ -16,6 +16,8 @@ from tests.launching import (
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SCRIPTS = ("train", "infer", "eval", "prepare", "ablate", "bench")
 FILE_TYPES = (".py", ".json", ".jsonl", ".png", ".safetensors", ".parquet", ".tsv", ".txt", ".zip", ".csv", ".md")
+OF_LMMS_EVAL = {"--model_args", "--tasks", "--batch_size", "--include_path", "--log_samples", "--output_path"}
+OF_OTHERS = OF_LMMS_EVAL | {"--logdir"}
 VARIABLES = {"reply", "steps"}  # of the example in Python; any other dotted name must be importable
 OF_LAUNCHERS = {
     "--launcher",
@@ -46,7 +48,7 @@ def test_commands_and_flags_exist(page, capsys):
     usages = [help_of(capsys, *words.split()) for words in (*SCRIPTS, "prepare gqa", "prepare coco", "prepare mix")]
     assert (
         set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text))
-        <= set(re.findall(r"--[\w-]+", " ".join(usages))) | OF_LAUNCHERS
+        <= set(re.findall(r"--[\w-]+", " ".join(usages))) | OF_LAUNCHERS | OF_OTHERS
     )
     for target in re.findall(r"(?:^|`)make (\w+)", text, re.MULTILINE):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()

@@ -36,8 +36,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 model = AutoModelForImageTextToText.from_pretrained(folder, trust_remote_code=True)
 processor = AutoProcessor.from_pretrained(folder)
 content = [{"type": "image", "path": "x.jpg"}, {"type": "text", "text": "What is the cup on?"}]
+chat = [{"role": "user", "content": content}]
 inputs = processor.apply_chat_template(
-    [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=True, return_tensors="pt"
+    chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
 )
 tokens = model.generate(**inputs, max_new_tokens=32)
 answer = processor.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
