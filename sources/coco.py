@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from common.errors import UserError
-from common.examples import objects_in
+from common.examples import objects_in, text_of
 from common.foreign import COCO_FILES
 from common.images import open_image
 from common.progress import progress
@@ -59,13 +59,14 @@ def size_as_annotated(path: Path, stated: tuple[int, int]) -> tuple[int, int]:
 
 def read_annotations(job: Job, file: Path) -> dict[Any, list[Annotation | None]]:
     """By image. None stands for one that cannot be read, and so might be a second of any name."""
-    names, found = {}, defaultdict(list)
+    names = {}
+    found: dict[Any, list[Annotation | None]] = defaultdict(list)
     for category in json_list(file, "categories"):
         with job.record():
-            names[category["id"]] = tidy_name(str(category["name"]))
+            names[category["id"]] = tidy_name(text_of(category["name"], "a name"))
     for thing in progress(json_list(file, "annotations"), f"reading {file.name}"):
         with job.record():
-            of_image: list[Annotation | None] = found[thing["image_id"]]
+            of_image = found[thing["image_id"]]
             of_image.append(None)
             x, y, width, height = map(float, thing["bbox"])
             is_vague = thing.get("iscrowd") or dict(thing.get("attributes") or {}).get("rotation")
@@ -132,7 +133,8 @@ def questions(job: Job) -> Iterator[Asked]:
         photos = {}
         for image in json_list(file, "images"):
             with job.record():
-                photos[image["id"]] = locate(job.root, file, image["file_name"]), (image["width"], image["height"])
+                stated = int(image["width"]), int(image["height"])
+                photos[image["id"]] = locate(job.root, file, image["file_name"]), stated
         annotations = read_annotations(job, file) if photos else {}
         for number, (path, stated) in photos.items():
             with job.record():

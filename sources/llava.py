@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from common.examples import text_of
 from common.records import json_lines, json_list
 from sources.scene import TURNED, Asked, Drop, Job, Scene, measure, photo_ids, size_of
 
@@ -19,9 +20,10 @@ def turns_of(record: dict[str, Any]) -> list[tuple[str, str]]:
         turns += [(turn["from"], turn["value"]) for turn in record["conversations"]]
     else:
         turns += [(turn["role"], turn["content"]) for turn in record["messages"]]
+    turns = [(speaker.strip().lower(), text_of(text, "a turn")) for speaker, text in turns]
     if any(speaker not in SPEAKERS for speaker, _ in turns):
         raise Drop("a conversation with another speaker, such as a tool")
-    return [(SPEAKERS[speaker], text.strip()) for speaker, text in turns]
+    return [(SPEAKERS[speaker], text) for speaker, text in turns]
 
 
 def ask(job: Job, id: str, record: dict[str, Any]) -> Iterator[Asked]:

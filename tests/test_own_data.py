@@ -35,7 +35,7 @@ def write_coco(root, layout="COCO", boxes=BOXES, **of_the_last):
     names = sorted({name for name, _ in boxes})
     annotations = [{"image_id": 0, "category_id": names.index(name), "bbox": box} for name, box in boxes]
     annotations[-1] |= of_the_last
-    content = {"images": [{"id": 0, "file_name": name, "width": 100, "height": 50}], "annotations": annotations}
+    content = {"images": [{"id": 0, "file_name": name, "width": "100", "height": 50}], "annotations": annotations}
     blank(root / image)
     (root / file).parent.mkdir(exist_ok=True)
     (root / file).write_text(json.dumps(content | {"categories": [{"id": i, "name": n} for i, n in enumerate(names)]}))
@@ -58,6 +58,7 @@ def test_coco_by_hand(tmp_path, layout):
         (("cup", [70, 0, 20, 20]), {"iscrowd": 1}),
         (("coffee cup", [0, 0, 50, 20]), {}),
         (("hat", [70, 0, 20, 20]), {"bbox": None}),
+        (("hat", [70, 0, 20, 20]), {"category_id": 99}),
     ],
 )
 def test_a_name_that_might_mean_two_things_is_not_asked_about(tmp_path, last, changes):
@@ -113,7 +114,7 @@ def test_every_answer_on_real_coco_follows_from_the_words_and_the_original_boxes
 def write_visual_cot(root):
     blank(root / "cot/gqa/12.jpg")
     row = {"question": "Is it red?", "answer": "Yes", "image": "12.jpg", "width": 100, "height": 50, "dataset": "gqa"}
-    boxes = {"bboxs": [[10, 5, 30, 60], [10, 5, 30, 60], [50, 0, 60, 9]]}
+    boxes = {"bboxs": [[10, 5, 30, 60], [10, 5, 30, 60], ["50", 0, 60, 9]]}
     rows = [row | boxes, row | boxes | {"answer": "It is a dark red."}, row | boxes | {"width": 200}, row]
     (root / "metadata").mkdir()
     return write_lines(root / "metadata/gqa_cot_train.jsonl", rows)
@@ -137,7 +138,7 @@ def turns(*texts):
 def write_conversations(root, suffix=".json"):
     blank(root / "pics/a.jpg")
     chat = [
-        {"role": role, "content": text} for role, text in (("system", "Be kind."), ("user", "Hi"), ("assistant", "Yo"))
+        {"role": role, "content": text} for role, text in (("System", "Be kind."), ("user", "Hi"), ("assistant", "Yo"))
     ]
     records = [
         {
