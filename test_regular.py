@@ -220,7 +220,7 @@ def oracle_losses(model, loader, i, relations):
         prompt = torch.cat([prompt, model.embed(torch.tensor([[token]]))], dim=1)
         positions = F.pad(positions, (0, 1), value=positions.max() + 1)
     marker = tokenizer.encode("</latent>")
-    answer = [*tokenizer.encode(spoken(loader, i)), stock.generation_config.eos_token_id]
+    answer = [*tokenizer.encode(spoken(loader, i)), stock.config.text_config.eos_token_id]
 
     def text_pass(inputs_embeds, **options):  # with Qwen3-VL's deepstack, as the stock model hands it over
         if seen.get("deepstack_visual_embeds"):
