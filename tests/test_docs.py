@@ -15,7 +15,20 @@ from tests.launching import (
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SCRIPTS = ("train", "infer", "eval", "prepare", "ablate", "bench")
-FILE_TYPES = (".py", ".json", ".jsonl", ".png", ".safetensors", ".parquet", ".tsv", ".txt", ".zip", ".csv", ".md")
+FILE_TYPES = (
+    ".py",
+    ".json",
+    ".jsonl",
+    ".npz",
+    ".png",
+    ".safetensors",
+    ".parquet",
+    ".tsv",
+    ".txt",
+    ".zip",
+    ".csv",
+    ".md",
+)
 OF_LMMS_EVAL = {"--model_args", "--tasks", "--batch_size", "--include_path", "--log_samples", "--output_path"}
 OF_OTHERS = OF_LMMS_EVAL | {"--logdir"}
 VARIABLES = {"reply", "steps"}  # of the example in Python; any other dotted name must be importable

@@ -29,7 +29,7 @@ def test_the_wheel_holds_one_package(installed):
     (wheel,) = installed.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"regular"}
-    assert "regular/ds_zero3.json" in names and not [name for name in names if "test" in name]
+    assert "regular/ds_zero3.json" in names and not [name for name in names if "/test" in name]
 
 
 def test_it_is_a_library_beside_a_users_modules_of_the_same_names(installed, run, examples, tmp_path):

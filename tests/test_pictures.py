@@ -45,7 +45,7 @@ def test_colours_are_true_in_the_untouched_images_and_at_each_roles_peak_alone(t
     true = [np.argwhere(abs(colours - PURPLE).max(-1) <= 1).tolist() for colours in drawn]
     assert [len(tokens) for tokens in true[:2]] == [6, 8]
     assert true[2:] == [[[0, 2]], [], [], [[2, 1]]]
-    assert drawn[3].max() < 40
+    assert drawn[3].max() == round(DARKEST * max(PURPLE))
 
 
 def test_focus_by_hand():

@@ -151,7 +151,7 @@ def test_an_adapter_that_does_not_fit_is_refused(lora_run, tmp_path):
 
 
 def test_weights_get_the_permissions_of_any_other_file(original):
-    assert len({path.stat().st_mode for path in original.iterdir() if not path.name.startswith(".")}) == 1
+    assert len({path.stat().st_mode for path in original.rglob("[!.]*.*")}) == 1
 
 
 def template_in_the_tokenizer(folder):

@@ -217,10 +217,10 @@ def test_a_new_run_overwrites_nothing(qwen, examples, tmp_path, monkeypatch):
     Path("mine").mkdir()
     Path("mine/relations.json").write_text("mine")
     for folder in ("out/toy", "mine"):
-        before = {path: path.read_bytes() for path in Path(folder).iterdir()}
+        before = {path: path.read_bytes() for path in Path(folder).rglob("*.*")}
         with pytest.raises(UserError, match="it is in use"):
             call(train, *flags, "--out", folder)
-        assert {path: path.read_bytes() for path in Path(folder).iterdir()} == before
+        assert {path: path.read_bytes() for path in Path(folder).rglob("*.*")} == before
 
 
 def test_bad_data_is_found_before_the_model_is_touched_and_leaves_no_folder(tmp_path):
