@@ -65,6 +65,11 @@ def spotlight(probe: Probe, alpha: np.ndarray | None = None) -> np.ndarray:
     return np.hstack(parts[:-1]).round().astype(np.uint8)
 
 
+def draw_untouched(axes: Axes, probe: Probe) -> None:
+    axes.imshow(spotlight(probe))
+    axes.set_axis_off()
+
+
 def draw_map(axes: Axes, probe: Probe, alpha: np.ndarray) -> None:
     axes.imshow(spotlight(probe, alpha))
     axes.set(xticks=[], yticks=[], frame_on=False)
@@ -78,16 +83,11 @@ def draw_probe(figure: SubFigure, probe: Probe) -> None:
     steps, letters = probe.steps, int(9 * probe.size[0])
     texts = (f"Q: {' '.join(probe.question.split())}", f"A: {probe.answer}")
     figure.suptitle("\n".join(textwrap.fill(text, letters, max_lines=4) for text in texts), parse_math=False)
-    cells = (
-        figure.add_gridspec(len(steps.relations), 4, width_ratios=[4, 3, 2, 3], wspace=0.08)
-        if steps
-        else figure.add_gridspec()
-    )
-    untouched = figure.add_subplot(cells[:4, 0])
-    untouched.imshow(spotlight(probe))
-    untouched.set_axis_off()
     if steps is None:
+        draw_untouched(figure.add_subplot(), probe)
         return
+    cells = figure.add_gridspec(len(steps.relations), 4, width_ratios=[4, 3, 2, 3], wspace=0.08)
+    draw_untouched(figure.add_subplot(cells[:4, 0]), probe)
     for t, (relation, confidence) in enumerate(zip(steps.relations, steps.confidence, strict=True)):
         subject, middle, other = (figure.add_subplot(cells[t, column]) for column in (1, 2, 3))
         label = f"step {t + 1}\n\n{textwrap.fill(relation, 14)}\n{confidence:.0%}"

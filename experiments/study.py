@@ -91,15 +91,8 @@ def output_of(log: Path, script: str, *flags: object) -> str:
 
 
 def train_flags(folder: Path) -> list[object]:
-    return [
-        "--preset",
-        "toy",
-        "--workers",
-        0,
-        "--out",
-        folder,
-        *(["--resume"] if (folder / "run.json").exists() else []),
-    ]
+    resume = ["--resume"] if (folder / "run.json").exists() else []
+    return ["--preset", "toy", "--workers", 0, "--out", folder, *resume]
 
 
 class Study:
@@ -123,11 +116,8 @@ class Study:
             answerer = Answerer(SavedModel(str(model)), batch_size=256, max_new_tokens=NEW_TOKENS)
             questions = benchmarks.read("examples", model / "held_out.jsonl", images=False)
             replies = answerer.replies(make_prompts(questions, answerer.prompter, answerer.model.T))
-            return (
-                100
-                * sum(judge(q, reply.text)["right"] for q, reply in zip(questions, replies, strict=True))
-                / len(questions)
-            )
+            right = [judge(question, reply.text)["right"] for question, reply in zip(questions, replies, strict=True)]
+        return 100 * sum(right) / len(right)
 
     def learn(self, name: str, rate: float, seed: int, to_beat: float = math.inf) -> Curve:
         """Train, or go on training. A run that has not reached the goal in `to_beat` steps is given up."""
@@ -136,7 +126,8 @@ class Study:
         curve: Curve = json.loads(saved.read_bytes()) if saved.exists() else []
 
         def is_over() -> bool:
-            return bool(ending(curve, self.steps if steps_to_goal(curve) < to_beat else min(self.steps, to_beat)))
+            is_ahead = steps_to_goal(curve) < to_beat
+            return ending(curve, self.steps if is_ahead else min(self.steps, to_beat)) is not None
 
         if is_over():
             return curve
