@@ -114,10 +114,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         "vary_latent_steps": True,
         "assign": "ordered",
         "regformer_width": 64,
-        "lambda_attn": 1.0,
+        "lambda_rel": 0.1,  # at 1, the steps of some seeds learn their facts in a form that the answer cannot read
         "min_visual_tokens": 9,
         "max_visual_tokens": 64,
-        "steps": 1600,
+        "steps": 3000,
         "batch_size": 32,
         "lr": 1.5e-3,
         "regformer_lr": 4e-3,

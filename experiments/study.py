@@ -33,11 +33,7 @@ MODES = {
     "the paper's recipe": "--assign sample --no-vary-latent-steps",
     "ReGuLaR": "",
 }
-VARIANTS = {
-    "matched": "--assign matched",
-    **{f"λ_rel = {weight}": f"--lambda-rel {weight}" for weight in (0.1, 2)},
-    **{f"λ_attn = {weight}": f"--lambda-attn {weight}" for weight in (0.01, 0.1)},
-}
+VARIANTS = {"λ_rel = 1": "--lambda-rel 1", "λ_attn = 1": "--lambda-attn 1"}
 INTERVENED = ("ReGuLaR", "the paper's recipe", "no ReGFormer")
 OTHER_T = (1, 2, 8, 16)
 FIRST_RATE = 7.5e-4
