@@ -9,7 +9,7 @@ FLAGS :=
 
 demo: export HF_HUB_DISABLE_PROGRESS_BARS := 1
 demo: install
-	@echo "1. Training a tiny Qwen2.5-VL on drawn scenes, for about five minutes"
+	@echo "1. Training a tiny Qwen2.5-VL on drawn scenes, for about seven minutes"
 	@$(BIN)/python train.py --preset toy --seed $(SEED) --out $(OUT) $(FLAGS)
 	@printf '\n2. Held-out questions: with its own latent steps, and with those of another question\n'
 	@$(BIN)/python eval.py --checkpoint $(OUT) --out $(OUT)/predictions --latent-steps 4 8 16 --intervene none swap
