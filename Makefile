@@ -8,11 +8,13 @@ FLAGS :=
 .PHONY: demo test lint install
 
 demo: export HF_HUB_DISABLE_PROGRESS_BARS := 1
+demo: export OMP_NUM_THREADS := 1
 demo: install
 	@echo "1. Training a tiny Qwen2.5-VL on drawn scenes, for about seven minutes"
 	@$(BIN)/python train.py --preset toy --seed $(SEED) --out $(OUT) $(FLAGS)
 	@printf '\n2. Held-out questions: with its own latent steps, and with those of another question\n'
-	@$(BIN)/python eval.py --checkpoint $(OUT) --out $(OUT)/predictions --latent-steps 4 8 16 --intervene none swap
+	@$(BIN)/python eval.py --checkpoint $(OUT) --out $(OUT)/predictions --latent-steps 4 8 16 --intervene none swap \
+		--max-new-tokens 8 --batch-size 128
 	@printf '\n3. A new scene, and a latent step for each of three hops\n'
 	@question=$$($(BIN)/python prepare.py scene --seed $(SEED) --out $(OUT)/scene.png) && \
 	$(BIN)/python infer.py --checkpoint $(OUT) --image $(OUT)/scene.png --question "$$question" --latent-steps 3 \
