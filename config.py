@@ -114,7 +114,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "vary_latent_steps": True,
         "assign": "ordered",
         "regformer_width": 64,
-        "lambda_rel": 0.1,  # at 1, the steps of some seeds learn their facts in a form that the answer cannot read
+        "lambda_rel": 0.1,  # with both weights at 1, a seed's steps may hold facts that its answers cannot read
         "min_visual_tokens": 9,
         "max_visual_tokens": 64,
         "steps": 3000,
