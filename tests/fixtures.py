@@ -222,7 +222,9 @@ def poisoned(qwen, examples, tmp_path):
 
 def make_loader(base, examples, **settings):
     tiny = {"preset": "toy", "min_visual_tokens": 4, "max_visual_tokens": 24, "workers": 0}
-    config = make_config(tiny | {"assign": "sample", "vary_latent_steps": False} | settings)
+    config = make_config(
+        tiny | {"assign": "sample", "vary_latent_steps": False, "lambda_rel": 1, "lambda_attn": 1} | settings
+    )
     prompter = Prompter(base, config.mode, config.min_visual_tokens, config.max_visual_tokens)
     corpus = Corpus(examples)
     return Loader(corpus, prompter, RELATIONS, held_out_examples(corpus, config.held_out, Seen()), config)
@@ -239,7 +241,7 @@ def make_model(base, T, checkpointing=False, dtype=torch.float32):
 def tiny_flags(base, examples):
     flags = "--preset toy --steps 3 --batch-size 5 --min-visual-tokens 4 --max-visual-tokens 24 --regformer-width 16"
     flags += " --lr 1e-3 --checkpointing --no-cache-images --workers 0 --threads 0 --dtype float32"
-    flags += " --assign sample --no-vary-latent-steps"  # the paper's recipe
+    flags += " --assign sample --no-vary-latent-steps --lambda-rel 1 --lambda-attn 1"
     return [*flags.split(), "--model", base, "--data", examples]
 
 
