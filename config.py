@@ -80,7 +80,7 @@ class Config:
 
     @property
     def most_latent_steps(self) -> int:
-        """In training."""
+        """The largest T that training can take."""
         return max(self.latent_steps, *DRAWN_LATENT_STEPS) if self.vary_latent_steps else self.latent_steps
 
     @property

@@ -56,12 +56,15 @@ class Example:
         return "; ".join(map(self.written, self.targets))
 
     def written(self, target: Triplet) -> str:
-        (subject, other), (_, relation, last) = self.roles(target), target
-        if relation == LOOK_HERE and subject is other:
-            last = ",".join(str(round(edge)) for edge in subject.box)
-        elif relation != HAS_ATTRIBUTE:
-            last = other.name
-        return f"{subject.name}-{relation.replace(' ', '_')}-{last}"
+        """A target ends in its attribute, in the corners of a box to look at, or else in its object's name."""
+        subject, relation, other = target
+        if relation == HAS_ATTRIBUTE:
+            end = other
+        elif relation == LOOK_HERE and other == subject:
+            end = ",".join(str(round(edge)) for edge in self.objects[subject].box)
+        else:
+            end = self.objects[other].name
+        return f"{self.objects[subject].name}-{relation.replace(' ', '_')}-{end}"
 
 
 # Anchors and targets (§3.3)

@@ -229,7 +229,8 @@ def unlabelled(path: Path) -> list[Question]:
         names = [names] if isinstance(names, str) else names
         if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
             raise UserError(f'{row.where}: "images" must be a list of paths, not {names!r:.60}')
-        id, text = row.text("id") if "id" in row else str(number), text_of(row["question"], f'{row.where}: "question"')
+        id = row.text("id") if "id" in row else str(number)
+        text = text_of(row["question"], f'{row.where}: "question"')
         questions.append(Question(id, row.where, text, "", [path.parent / name for name in names]))
     if not questions:
         raise UserError(f"{path}: holds no question")

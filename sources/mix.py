@@ -32,7 +32,7 @@ Record = dict[str, Any]
 PAPER_SIZE = 351_139
 SHARES = {"gqa": 245, "openimages": 50, "clevr": 25, "visualgenome": 15, "psg": 6, "mgrounding": 5, "vsr": 5}
 ON_COCO = {"gqa", "visualgenome", "psg", "mgrounding", "vsr"}  # those that may hold a photo of VSR's test split
-ON_ANY = {"coco", "visualcot", "llava"}  # and those that may, if their files are named as COCO's or Visual Genome's
+MAYBE_ON_COCO = {"coco", "visualcot", "llava"}  # if their files are named as COCO's or Visual Genome's
 
 
 def evaluation_file(converted: Path) -> Path:
@@ -59,7 +59,7 @@ class Pool:
                 self.places[source].append(offset * len(files) + number)
                 self.links.join(example.photos)
                 has_coco_id = any(photo.startswith(("coco:", "vg:")) for photo in example.photos)
-                self.on_coco |= example.source in ON_COCO or (example.source in ON_ANY and has_coco_id)
+                self.on_coco |= example.source in ON_COCO or (example.source in MAYBE_ON_COCO and has_coco_id)
             report(path, problems)
 
     def shuffled(self, source: str, seed: int) -> Iterator[Record]:
