@@ -5,7 +5,7 @@ OUT := out/demo-$(shell date +%Y%m%d-%H%M%S)
 SEED := 0
 FLAGS :=
 
-.PHONY: demo test lint install
+.PHONY: demo test test-gpu lint install
 
 demo: export HF_HUB_DISABLE_PROGRESS_BARS := 1
 demo: export OMP_NUM_THREADS := 1
@@ -27,6 +27,9 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest -q -rs -n 2 --dist worksteal $(if $(SLOW),,-m "not slow")
+
+test-gpu: install
+	TEST_ON_GPU=1 $(BIN)/python -m pytest -q -rs tests/test_gpu.py
 
 lint: install
 	$(BIN)/python -m pip install -q ruff mypy

@@ -56,7 +56,7 @@ def launch(script, *flags, ranks=0, config="ds_zero3.json", **options):
 
 def start_process(*command, **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
-    return subprocess.Popen([str(part) for part in command], env=os.environ | ON_ONE_CPU, **pipes | options)
+    return subprocess.Popen([str(part) for part in command], **pipes | {"env": os.environ | ON_ONE_CPU} | options)
 
 
 def warm_up():

@@ -28,10 +28,9 @@ def test_the_timed_step_and_the_timed_oracle_do_the_same_work():
 
 def test_peak_memory_by_hand():
     def job():
-        device = "cuda" if speed.GPU else "cpu"
-        kept = torch.zeros(2**20, device=device)
-        torch.zeros(2**21, device=device)
-        torch.zeros(2**20, device=device)
+        kept = torch.zeros(2**20)
+        torch.zeros(2**21)
+        torch.zeros(2**20)
         return kept
 
     assert speed.extra_bytes(job) == pytest.approx(4 * 3 * 2**20, rel=1e-3)

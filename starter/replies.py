@@ -1,0 +1,86 @@
+"""The pretrained model's own replies about the photos of a file of examples, as more examples.
+
+    python -m starter.replies data/written.jsonl --model HuggingFaceTB/SmolVLM-256M-Instruct --out data/replies.jsonl
+
+A model that is trained on single words alone forgets how to write a sentence. So each photo gets an open prompt, and
+one of its questions without the instruction to be brief. The answers are model-labelled, and some are wrong.
+"""
+
+import argparse
+import json
+import os
+import random
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from common.corpus import Corpus
+from common.errors import run_command
+from common.outputs import writing
+from common.progress import progress
+from evaluation.answering import Answerer
+from evaluation.benchmarks import Question
+from evaluation.prompts import make_prompts
+from runs import SavedModel
+from sources.scene import BRIEFLY
+
+OPEN_PROMPTS = (
+    "Describe this image.",
+    "Describe the image briefly.",
+    "Describe the photo in one sentence.",
+    "Write a caption for this photo.",
+    "What is in this picture?",
+    "What is happening here?",
+    "What do you see?",
+    "Tell me about this picture.",
+)
+NEW_TOKENS, BATCH_SIZE = 64, 32
+
+
+def unanswered(corpus: Corpus, rng: random.Random) -> Iterator[dict[str, Any]]:
+    """Two examples for each photo. The one with its question keeps that question's targets."""
+    by_photo = defaultdict(list)
+    for place in range(len(corpus)):
+        by_photo[tuple(corpus[place].images)].append(place)
+    for images, places in by_photo.items():
+        example = corpus[rng.choice(places)]
+        photo = {"images": [corpus.folder / name for name in images], "photos": example.photos}
+        yield photo | {"id": f"open-{example.id}", "question": rng.choice(OPEN_PROMPTS)}
+        yield photo | {
+            "id": f"bare-{example.id}",
+            "question": example.question.removesuffix(BRIEFLY).strip(),
+            "objects": [{"id": id} | thing._asdict() for id, thing in example.objects.items()],
+            "targets": example.targets,
+        }
+
+
+def whole_sentences(text: str) -> str:
+    """Up to the last full stop, since a cut reply would teach the model to stop in mid-sentence."""
+    return text[: text.rfind(".") + 1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("file", type=Path, help="a file of examples")
+    parser.add_argument("--model", required=True, help="the pretrained model")
+    parser.add_argument("--out", type=Path, required=True, help="the file to write")
+    args = parser.parse_args()
+
+    records = list(unanswered(Corpus(args.file), random.Random(0)))
+    records.sort(key=lambda record: (record["id"][:4], record["question"]))  # replies of like length share a batch
+    questions = [Question(r["id"], str(args.file), r["question"], "", r["images"]) for r in records]
+    answerer = Answerer(SavedModel(args.model), BATCH_SIZE, NEW_TOKENS)
+    replies, kept = answerer.replies(make_prompts(questions, answerer.prompter, 0)), 0
+    with writing([args.out], "replies") as (file,):
+        for record, reply in zip(progress(records, "answering"), replies, strict=True):
+            if answer := whole_sentences(reply.answer) if reply.cut_short else reply.answer:
+                images = [os.path.relpath(path, args.out.parent.resolve()) for path in record["images"]]
+                labelled = {"images": images, "answer": answer, "kind": "model-labelled"}
+                print(json.dumps(record | labelled), file=file)
+                kept += 1
+    print(f"{args.out}: {kept:,} of {len(records):,} replies; the others finished no sentence")
+
+
+if __name__ == "__main__":
+    run_command(main)
