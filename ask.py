@@ -85,7 +85,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint",
         action=Once,
-        help="a run's folder or a stock model (default: the latest run under out/ that is not a toy)",
+        help="a run's folder, a stock model, or `starter` (default: the latest run under out/ that is not a toy)",
     )
     parser.add_argument(
         "--max-new-tokens",

@@ -96,7 +96,7 @@ def conditions_of(args: argparse.Namespace, saved: runs.SavedModel) -> list[Cond
 
 
 def score_model(args: argparse.Namespace) -> report.Results:
-    args.checkpoint = args.checkpoint or default_checkpoint()
+    args.checkpoint = args.checkpoint or default_checkpoint(or_starter=False)
     saved = runs.SavedModel(args.checkpoint)
     if args.sheet:
         check_picture(args.sheet, PROBES)

@@ -2,6 +2,8 @@
 
 python infer.py --image x.jpg --question "What is the cup on?" [--probe steps.png]
 python infer.py --questions questions.jsonl > answers.jsonl
+
+Until you have a run of your own under out/, the small starter model answers.
 """
 
 import argparse
@@ -35,7 +37,7 @@ def answer_one(args: argparse.Namespace) -> None:
             raise UserError(f"--probe {args.probe}: must be a new picture, and not one of the images")
         check_picture(args.probe, PROBES)
 
-    name = args.checkpoint or default_checkpoint()
+    name = args.checkpoint or default_checkpoint(or_starter=True)
     model, prompter, run = runs.load(name, args.latent_steps, probe=bool(args.probe))
     if args.probe and not (model.regformer and model.T and images):
         raise UserError(
@@ -58,11 +60,9 @@ def answer_many(args: argparse.Namespace) -> None:
     if args.image or args.probe:
         raise UserError("--image and --probe go with --question; the lines of --questions name their own images")
     questions = unlabelled(args.questions)
-    saved = runs.SavedModel(args.checkpoint or default_checkpoint())
-    T = saved.config.latent_steps if args.latent_steps is None else args.latent_steps
-    answerer = Answerer(saved, args.batch_size, args.max_new_tokens)
-    prompts = make_prompts(questions, answerer.prompter, T)
-    answerer.model = saved.load(args.latent_steps)
+    saved = runs.SavedModel(args.checkpoint or default_checkpoint(or_starter=True))
+    answerer = Answerer(saved, args.batch_size, args.max_new_tokens, args.latent_steps)
+    prompts = make_prompts(questions, answerer.prompter, answerer.T)
     for question, reply in zip(progress(questions, "answering"), answerer.replies(prompts), strict=True):
         line = {"id": question.id, "question": question.text, **fields_of(reply), "cut_short": reply.cut_short}
         print(json.dumps(line), flush=True)

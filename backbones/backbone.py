@@ -72,7 +72,9 @@ class Backbone:
         if self.adapter:
             from peft import get_peft_model_state_dict
 
-            replace(self.adapter.active_peft_config, inference_mode=True).save_pretrained(folder)
+            base = settings["base"]  # peft would name the folder in this machine's cache of the hub
+            config = replace(self.adapter.active_peft_config, inference_mode=True, base_model_name_or_path=base)
+            config.save_pretrained(folder)
             weights = get_peft_model_state_dict(self.adapter, weights, save_embedding_layers=False)
             save_weights(weights, folder / ADAPTER, regular=json.dumps(settings))
             return

@@ -12,7 +12,7 @@ from torch import Tensor
 from backbones.families import load_config
 from common.errors import UserError, first_line
 from common.files import remembered_digest
-from common.latest import KEPT
+from common.latest import KEPT, STARTER
 
 # All but the backbone's weights
 SMALL_FILES = ["*.json", "*.jsonl", "*.txt", "*.jinja", "*.model", "*.npz", "adapter_model.*", "regformer.*"]
@@ -22,6 +22,8 @@ def local_folder(name: str, revision: str | None = None, weights: bool = True) -
     """The folder that a name stands for. One from the hub is in its cache, and is read like any other from here on."""
     if Path(name).is_dir():
         return Path(name)
+    if name == STARTER.name:
+        return STARTER
 
     def fetch(*patterns: str) -> Path:
         unwanted = ["checkpoints/*", f"{KEPT}/*", "onnx/*"]

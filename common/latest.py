@@ -1,14 +1,17 @@
-"""Which of the runs under out/ is meant when none is named: the latest, by the time that it recorded itself."""
+"""Which model is meant when none is named: the run under out/ that recorded the latest time, or else the starter."""
 
 import json
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from common.errors import UserError, blaming
+from common.files import ROOT
 
 RUNS = Path("out")
 KEPT = "kept"  # inside a run's folder: the models of --keep-every
+STARTER = ROOT / "starter"  # the small trained model that comes with the code
+NAME_ONE = "give --checkpoint: a run, a stock model, or `starter`"
 
 
 def read_record(path: Path) -> dict[str, Any] | None:
@@ -20,32 +23,67 @@ def read_record(path: Path) -> dict[str, Any] | None:
     return record if isinstance(record, dict) and type(record.get("format")) is int else None
 
 
-def latest_run(finished: bool) -> Path | None:
-    """Under out/, by the time that each run recorded. Finished toys are passed over, and so is a copy of a run."""
-    found = []
+class Found(NamedTuple):
+    """A run under out/. Of two, the greater is the later, or else the original of a copy."""
+
+    time: float
+    is_original: bool
+    folder: Path
+    finished: bool
+    is_toy: bool
+
+
+def find_runs() -> tuple[list[Found], list[UserError]]:
+    """The runs, and what is wrong with each run.json that cannot be read."""
+    found, errors = [], []
     for path in sorted(RUNS.glob("*/run.json")):
         try:
             record = read_record(path) or {}
         except UserError as error:
-            print(f"passing over {error}", file=sys.stderr)
+            errors.append(error)
             continue
-        settings = record.get("settings")
-        if isinstance(settings, dict) and record.get("finished") is finished:
+        if isinstance(settings := record.get("settings"), dict):
+            is_original = record.get("name") == path.parent.name
             is_toy = "toy" in (settings.get("preset"), settings.get("model"))
-            if not (finished and is_toy):
-                found.append((record.get("time", 0), record.get("name") == path.parent.name, path.parent))
-    if len(found) > 1 and not any(when for when, *_ in found):
-        names = ", ".join(str(folder) for *_, folder in found)
+            found.append(Found(record.get("time", 0), is_original, path.parent, bool(record.get("finished")), is_toy))
+    return found, errors
+
+
+def latest(found: list[Found], errors: list[UserError]) -> Path | None:
+    for error in errors:
+        print(f"passing over {error}", file=sys.stderr)
+    if len(found) > 1 and not any(run.time for run in found):
+        names = ", ".join(str(run.folder) for run in found)
         raise UserError(f"{names}: these runs did not record which is the latest; name one")
-    return max(found)[-1] if found else None
+    return max(found).folder if found else None
 
 
-def default_checkpoint() -> str:
-    """The folder of the most recent finished run that is not a toy."""
-    if folder := latest_run(finished=True):
-        print(f"using {folder}", file=sys.stderr)
+def latest_unfinished() -> Path | None:
+    found, errors = find_runs()
+    return latest([run for run in found if not run.finished], errors)
+
+
+def default_checkpoint(or_starter: bool) -> str:
+    """The latest finished run that is not a toy. The starter never stands in for a run of the user's own."""
+    found, errors = find_runs()
+    finished = [run for run in found if run.finished and not run.is_toy]
+    unfinished = ", ".join(str(run.folder) for run in found if not run.finished and not run.is_toy)
+    if finished:
+        note = f"; not yet finished: {unfinished}" if unfinished else ""
+        folder = latest(finished, errors)
+        print(f"using {folder}{note}", file=sys.stderr)
         return str(folder)
-    raise UserError(
-        f"no finished run under {RUNS}/, toys apart. Train one with `python train.py --preset small --data FILE`, "
-        "or name a run or a stock model with --checkpoint"
+    if unfinished:
+        raise UserError(f"{unfinished}: not finished. Go on with `train.py --resume`, or {NAME_ONE}")
+    if errors:
+        raise UserError(f"{errors[0]}. Mend it, or {NAME_ONE}")
+    if not or_starter:
+        raise UserError(
+            f"no finished run under {RUNS}/, toys apart. Train one with `python train.py --preset small --data FILE`, "
+            f"or {NAME_ONE}"
+        )
+    print(
+        f"using the starter: a small adapter for SmolVLM-256M, and not the paper's model; see {STARTER / 'README.md'}",
+        file=sys.stderr,
     )
+    return str(STARTER)

@@ -47,13 +47,14 @@ class PromptPass:
 class Answerer:
     """A saved model and how to ask it. Its weights load only when a reply is needed."""
 
-    def __init__(self, saved: SavedModel, batch_size: int, max_new_tokens: int) -> None:
+    def __init__(self, saved: SavedModel, batch_size: int, max_new_tokens: int, T: int | None = None) -> None:
         self.saved, self.batch_size, self.max_new_tokens = saved, batch_size, max_new_tokens
+        self.T = saved.config.latent_steps if T is None else T
         self.prompter, self.cache = saved.prompter(), ImageCache()
 
     @cached_property
     def model(self) -> ReGuLaR:
-        return self.saved.load(probe=True)
+        return self.saved.load(self.T, probe=True)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -72,7 +73,7 @@ class Answerer:
         """In the prompts' order, with the model's own steps."""
         for batch in make_batches(prompts, self.batch_size):
             read = self.read(batch)
-            generation = read.generate(self.model.T, self.max_new_tokens)
+            generation = read.generate(self.T, self.max_new_tokens)
             yield from replies_of(generation, read.batch, self.prompter, self.max_new_tokens)
 
     def answer(

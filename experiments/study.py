@@ -111,7 +111,7 @@ class Study:
         with self.scoring:
             answerer = Answerer(SavedModel(str(model)), batch_size=256, max_new_tokens=NEW_TOKENS)
             questions = benchmarks.read("examples", model / "held_out.jsonl", images=False)
-            replies = answerer.replies(make_prompts(questions, answerer.prompter, answerer.model.T))
+            replies = answerer.replies(make_prompts(questions, answerer.prompter, answerer.T))
             right = [judge(question, reply.text)["right"] for question, reply in zip(questions, replies, strict=True)]
         return 100 * sum(right) / len(right)
 

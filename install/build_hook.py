@@ -30,6 +30,7 @@ class Hook(BuildHookInterface):
         texts = {path.relative_to(root): into_package(path.read_text("utf-8"), modules) for path in files}
         texts[Path("__init__.py")] = ""
 
+        build_data["force_include"][str(root / "starter")] = "regular/starter"
         self.copies = tempfile.TemporaryDirectory()
         for name, text in texts.items():
             copy = Path(self.copies.name) / name

@@ -82,8 +82,6 @@ def test_pil_images_are_read_as_their_files_are(run, tmp_path):
 def test_infer_takes_the_latest_run_that_is_not_a_toy(run, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(run, "out/toy")
-    with pytest.raises(UserError, match="Train one with"):
-        call(infer, "--question", "?")
     for name, finished in (("older", True), ("newer", True), ("running", False)):
         record = json.loads((shutil.copytree(run, tmp_path / "out" / name) / "run.json").read_text())
         record["settings"]["preset"] = "small"

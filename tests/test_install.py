@@ -7,6 +7,7 @@ import subprocess
 import sys
 import venv
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -30,6 +31,14 @@ def test_the_wheel_holds_one_package(installed):
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"regular"}
     assert "regular/ds_zero3.json" in names and not [name for name in names if "/test" in name]
+
+
+def test_the_installed_package_finds_its_own_starter(installed, tmp_path):
+    code = "from regular.backbones.folders import local_folder; print(local_folder('starter'))"
+    folder = Path(finish(start_process(installed / "bin/python", "-c", code, cwd=tmp_path))[0].strip())
+    assert folder.is_relative_to(installed)
+    ours, shipped = ({path.name: path.read_bytes() for path in place.iterdir()} for place in (ROOT / "starter", folder))
+    assert shipped == ours
 
 
 def test_it_is_a_library_beside_a_users_modules_of_the_same_names(installed, run, examples, tmp_path):

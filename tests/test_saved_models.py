@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 
-import huggingface_hub.constants
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -44,13 +43,6 @@ def lora_run(qwen, examples, tmp_path_factory):
 @pytest.fixture(params=["run", "lora_run"])
 def original(request):
     return request.getfixturevalue(request.param)
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    return tmp_path / "hub"
 
 
 def test_a_run_by_its_hub_name_is_the_run(original, hub, examples, tmp_path):

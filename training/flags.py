@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from backbones.folders import holds, local_folder
 from common.errors import UserError
-from common.latest import RUNS, latest_run
+from common.latest import RUNS, latest_unfinished
 from config import FREE_ON_RESUME, TOY, Config, check, flag, given_settings, make_config
 from runs import Run, default_dtype, finished_run
 
@@ -40,7 +40,7 @@ def read_flags(args: argparse.Namespace) -> Plan:
 
 
 def run_to_resume(out: str | None, given: dict[str, Any]) -> Run:
-    folder = out or latest_run(finished=False)
+    folder = out or latest_unfinished()
     run = Run.read(folder) if folder else None
     if run is None:
         raise UserError(f"{out or RUNS}: no run to resume; leave out --resume to start one")

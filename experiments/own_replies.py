@@ -1,6 +1,6 @@
 """The pretrained model's own replies about the photos of a file of examples, as more examples.
 
-    python -m starter.replies data/written.jsonl --model HuggingFaceTB/SmolVLM-256M-Instruct --out data/replies.jsonl
+    python -m experiments.own_replies data/written.jsonl --model MODEL --out data/replies.jsonl
 
 A model that is trained on single words alone forgets how to write a sentence. So each photo gets an open prompt, and
 one of its questions without the instruction to be brief. The answers are model-labelled, and some are wrong.
@@ -67,6 +67,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="the file to write")
     args = parser.parse_args()
 
+    args.out.parent.mkdir(parents=True, exist_ok=True)
     records = list(unanswered(Corpus(args.file), random.Random(0)))
     records.sort(key=lambda record: (record["id"][:4], record["question"]))  # replies of like length share a batch
     questions = [Question(r["id"], str(args.file), r["question"], "", r["images"]) for r in records]

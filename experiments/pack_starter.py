@@ -1,0 +1,45 @@
+"""A finished LoRA run, made small enough to ship: in bfloat16, with no processor, log, example or path of this machine.
+
+python -m experiments.pack_starter out/starter --out packed
+"""
+
+import argparse
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+from backbones.backbone import ADAPTER
+from backbones.folders import save_weights
+from common.errors import UserError, run_command
+from common.files import new_folder
+from runs import SavedModel
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run", help="a finished run's folder")
+    parser.add_argument("--out", type=Path, required=True, help="a new folder")
+    args = parser.parse_args()
+    run = SavedModel(args.run).run
+    if not (run and run.config.lora and run.regformer_file.exists() and "revision" in run.identities.get("base", {})):
+        raise UserError(f"{args.run}: not a run with LoRA and ReGFormer, on a base that was named on the hub")
+    if args.out.exists():
+        raise UserError(f"{args.out}: exists already; give a new folder as --out")
+
+    with new_folder(args.out) as folder:
+        for path in (run.folder / ADAPTER, run.regformer_file):
+            halved = {name: weight.bfloat16() for name, weight in load_file(path).items()}
+            with safe_open(path, "pt") as file:
+                save_weights(halved, folder / path.name, **file.metadata())
+        for path in (run.folder / "adapter_config.json", run.photos_file):
+            shutil.copyfile(path, folder / path.name)
+        config = replace(run.config, model=run.base, data=Path(run.config.data).name)
+        replace(run, folder=folder, config=config).write()
+    print(f"{args.out}: {sum(path.stat().st_size for path in args.out.iterdir()) / 1e6:.2f} MB")
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,1 +1,0 @@
-"""The small trained model that infer.py uses on a fresh clone, in model/, and the two steps that only its recipe needs."""

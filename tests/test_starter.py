@@ -1,0 +1,131 @@
+"""The starter model: when it is used, the two steps of its recipe that are its own, and the files that are shipped."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from PIL import Image, ImageDraw
+
+import eval as evaluate
+import infer
+import runs
+import train
+from ask import ask_one
+from common import latest
+from common.corpus import Corpus
+from common.errors import UserError
+from experiments import own_replies, pack_starter
+from sources.scene import BRIEFLY
+from tests.fixtures import put_on_hub, read_lines, tiny_flags, weights_of, write_lines
+from tests.launching import ROOT, call
+
+ASK = "--question", "?", "--max-new-tokens", 1, "--json"
+
+
+@pytest.fixture
+def add_run(run, tmp_path, monkeypatch):
+    """In an empty working folder, where a tiny run stands in for the starter."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(latest, "STARTER", run)
+
+    def add(name, preset, finished):
+        path = shutil.copytree(run, tmp_path / "out" / name) / "run.json"
+        record = json.loads(path.read_text())
+        record["settings"]["preset"] = preset
+        path.write_text(json.dumps(record | {"finished": finished}))
+        return path
+
+    return add
+
+
+@pytest.mark.parametrize("toys", [[], [True], [True, False]])
+def test_with_no_run_but_toys_infer_takes_the_starter_and_eval_does_not(add_run, run, capsys, toys):
+    for number, finished in enumerate(toys):
+        add_run(f"toy-{number}", "toy", finished)
+    call(infer, *ASK)
+    out, err = capsys.readouterr()
+    assert json.loads(out)["checkpoint"] == str(run) and "not the paper's model" in err
+    with pytest.raises(UserError, match="no finished run.*`starter`"):
+        call(evaluate, "--benchmark", "mmvp")
+
+
+@pytest.mark.parametrize("script", [infer, evaluate])
+def test_the_starter_never_stands_in_for_an_unfinished_or_damaged_run(add_run, script):
+    record = add_run("mine", "small", finished=False)
+    flags = ASK if script is infer else ()
+    with pytest.raises(UserError, match="out/mine: not finished"):
+        call(script, *flags)
+    record.write_text("{")
+    with pytest.raises(UserError, match="out/mine/run.json: damaged"):
+        call(script, *flags)
+
+
+def test_a_finished_run_comes_first_and_an_unfinished_one_is_named(add_run, capsys):
+    add_run("done", "small", finished=True)
+    add_run("going", "small", finished=False)
+    call(infer, *ASK)
+    assert "using out/done; not yet finished: out/going" in capsys.readouterr().err
+
+
+def test_the_replies_are_the_models_own_and_a_question_keeps_its_targets(smol, examples, tmp_path, monkeypatch):
+    records = [record | {"question": f"{record['question']}\n{BRIEFLY}"} for record in read_lines(examples)[:2]]
+    asked = write_lines(examples.with_name("brief.jsonl"), records)
+    monkeypatch.setattr(own_replies, "whole_sentences", lambda text: text)  # a random model never finishes one
+    call(own_replies, asked, "--model", smol, "--out", tmp_path / "new/replies.jsonl")
+
+    made, (model, prompter, _) = Corpus(tmp_path / "new/replies.jsonl"), runs.load(smol)
+    by_id = {made[place].id: made[place] for place in range(len(made))}
+    assert by_id.keys() == {"open-e0", "open-e1", "bare-e0", "bare-e1"}
+    for example in by_id.values():
+        images = [made.folder / name for name in example.images]
+        assert example.answer == ask_one(model, prompter, example.question, images, own_replies.NEW_TOKENS).answer
+        assert example.kind == "model-labelled" and BRIEFLY not in example.question
+    assert by_id["bare-e1"].targets == Corpus(asked)[1].targets and not by_id["open-e1"].targets
+
+
+@pytest.mark.parametrize(
+    ("cut", "kept"), [("A cat. It sits. On a", "A cat. It sits."), ("A cat.", "A cat."), ("a cat, a cat, a", "")]
+)
+def test_a_cut_reply_keeps_its_whole_sentences(cut, kept):
+    assert own_replies.whole_sentences(cut) == kept
+
+
+def test_a_packed_run_is_the_run_rounded_and_names_no_folder(smol, hub, examples, tmp_path):
+    put_on_hub(smol, "someone/base", hub)
+    call(train, *tiny_flags("someone/base", examples), "--lora", 4, "--out", tmp_path / "run")
+    call(pack_starter, tmp_path / "run", "--out", tmp_path / "packed")
+
+    rounded = {name: weight.bfloat16() for name, weight in weights_of(tmp_path / "run").items()}
+    torch.testing.assert_close(weights_of(tmp_path / "packed"), rounded, rtol=0, atol=0)
+    image = examples.with_name("0-0.png")
+    before, after = (ask_one(*runs.load(str(tmp_path / name))[:2], "?", image, 1).z for name in ("run", "packed"))
+    torch.testing.assert_close(after, before, atol=0.01, rtol=0)
+    assert not [path for path in (tmp_path / "packed").iterdir() if bytes(tmp_path.parent) in path.read_bytes()]
+
+
+def test_the_shipped_files_are_small_and_name_no_folder():
+    files = list((ROOT / "starter").iterdir())
+    assert sum(path.stat().st_size for path in files) <= 10_000_000
+    assert not [path for path in files if path.suffix == ".json" and re.search(r'": "[/~]', path.read_text())]
+    run = runs.Run.read(ROOT / "starter")
+    assert run.finished and run.config.mode == "regular" and 0 < run.config.lora <= 8
+
+
+@pytest.mark.slow
+def test_on_a_fresh_clone_infer_answers_and_draws_its_steps(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    try:
+        runs.SavedModel("starter")
+    except UserError as error:
+        if "the hub could supply" not in str(error):
+            raise
+        pytest.skip(f"SmolVLM cannot be downloaded: {error}")
+    picture = Image.new("RGB", (512, 512), "white")
+    ImageDraw.Draw(picture).ellipse((40, 300, 220, 480), "red")
+    picture.save("x.jpg")
+    call(infer, "--image", "x.jpg", "--question", "What color is the ball?", "--probe", "steps.png", "--json")
+    result = json.loads(capsys.readouterr().out)
+    assert "red" in result["answer"].lower() and result["latent_steps"] == 4
+    assert result["relations"][0] == "has attribute" and Image.open("steps.png").width > 500
