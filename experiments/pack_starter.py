@@ -1,4 +1,4 @@
-"""A finished LoRA run, made small enough to ship: in bfloat16, with no processor, log, example or path of this machine.
+"""A finished LoRA run, made small enough to ship: in bfloat16, with no processor, log, photo or path of this machine.
 
 python -m experiments.pack_starter out/starter --out packed
 """
@@ -15,7 +15,12 @@ from backbones.backbone import ADAPTER
 from backbones.folders import save_weights
 from common.errors import UserError, run_command
 from common.files import new_folder
+from common.photos import Seen, stack
 from runs import SavedModel
+
+
+def without_folder(name: str) -> str:
+    return Path(name).name if Path(name).is_absolute() else name
 
 
 def main() -> None:
@@ -34,9 +39,10 @@ def main() -> None:
             halved = {name: weight.bfloat16() for name, weight in load_file(path).items()}
             with safe_open(path, "pt") as file:
                 save_weights(halved, folder / path.name, **file.metadata())
-        for path in (run.folder / "adapter_config.json", run.photos_file):
-            shutil.copyfile(path, folder / path.name)
-        config = replace(run.config, model=run.base, data=Path(run.config.data).name)
+        shutil.copyfile(run.folder / "adapter_config.json", folder / "adapter_config.json")
+        with (folder / run.photos_file.name).open("wb") as photos:  # their ids and digests, but no thumbnails
+            Seen.read(run.photos_file)._replace(thumbnails=stack([])).write(photos)
+        config = replace(run.config, model=without_folder(run.config.model), data=without_folder(run.config.data))
         replace(run, folder=folder, config=config).write()
     print(f"{args.out}: {sum(path.stat().st_size for path in args.out.iterdir()) / 1e6:.2f} MB")
 

@@ -13,7 +13,7 @@ from tests.launching import (
     call,
 )
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "starter/README.md", *sorted(ROOT.glob("docs/*.md"))]
 SCRIPTS = ("train", "infer", "eval", "prepare", "ablate", "bench")
 FILE_TYPES = (
     ".py",

@@ -16,6 +16,7 @@ from ask import ask_one
 from common import latest
 from common.corpus import Corpus
 from common.errors import UserError
+from common.photos import Seen
 from experiments import own_replies, pack_starter
 from sources.scene import BRIEFLY
 from tests.fixtures import put_on_hub, read_lines, tiny_flags, weights_of, write_lines
@@ -102,6 +103,8 @@ def test_a_packed_run_is_the_run_rounded_and_names_no_folder(smol, hub, examples
     image = examples.with_name("0-0.png")
     before, after = (ask_one(*runs.load(str(tmp_path / name))[:2], "?", image, 1).z for name in ("run", "packed"))
     torch.testing.assert_close(after, before, atol=0.01, rtol=0)
+    whole, packed = (Seen.read(tmp_path / name / "trained_photos.npz") for name in ("run", "packed"))
+    assert packed.names == whole.names and len(whole.thumbnails) and not len(packed.thumbnails)
     assert not [path for path in (tmp_path / "packed").iterdir() if bytes(tmp_path.parent) in path.read_bytes()]
 
 
