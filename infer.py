@@ -61,7 +61,7 @@ def answer_many(args: argparse.Namespace) -> None:
         raise UserError("--image and --probe go with --question; the lines of --questions name their own images")
     questions = unlabelled(args.questions)
     saved = runs.SavedModel(args.checkpoint or default_checkpoint(or_starter=True))
-    answerer = Answerer(saved, args.batch_size, args.max_new_tokens, args.latent_steps)
+    answerer = Answerer(saved, args.batch_size, args.max_new_tokens, args.latent_steps, probe=False)
     prompts = make_prompts(questions, answerer.prompter, answerer.T)
     for question, reply in zip(progress(questions, "answering"), answerer.replies(prompts), strict=True):
         line = {"id": question.id, "question": question.text, **fields_of(reply), "cut_short": reply.cut_short}

@@ -14,6 +14,11 @@ ROOT = Path(__file__).parents[1]
 LARGE_FILE = 50_000_000  # bytes
 
 
+def without_folder(name: str) -> str:
+    """For what is shared: a path on this machine loses its folders, and a name on the hub stays whole."""
+    return Path(name).name if Path(name).is_absolute() else name
+
+
 def stamp(path: str | Path) -> str:
     """Changes when the file does, and costs no reading."""
     try:

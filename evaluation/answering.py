@@ -47,14 +47,17 @@ class PromptPass:
 class Answerer:
     """A saved model and how to ask it. Its weights load only when a reply is needed."""
 
-    def __init__(self, saved: SavedModel, batch_size: int, max_new_tokens: int, T: int | None = None) -> None:
+    def __init__(
+        self, saved: SavedModel, batch_size: int, max_new_tokens: int, T: int | None = None, probe: bool = True
+    ) -> None:
+        self.probe = probe  # whether to load ReGFormer, which replies alone do not need
         self.saved, self.batch_size, self.max_new_tokens = saved, batch_size, max_new_tokens
         self.T = saved.config.latent_steps if T is None else T
         self.prompter, self.cache = saved.prompter(), ImageCache()
 
     @cached_property
     def model(self) -> ReGuLaR:
-        return self.saved.load(self.T, probe=True)
+        return self.saved.load(self.T, self.probe)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -69,13 +69,16 @@ def main() -> None:
 
     args.out.parent.mkdir(parents=True, exist_ok=True)
     records = list(unanswered(Corpus(args.file), random.Random(0)))
-    records.sort(key=lambda record: (record["id"][:4], record["question"]))  # replies of like length share a batch
+    # Like prompts get replies of like length, and a batch takes as long as its longest reply.
+    records.sort(key=lambda record: (record["id"].startswith("open-"), record["question"]))
     questions = [Question(r["id"], str(args.file), r["question"], "", r["images"]) for r in records]
     answerer = Answerer(SavedModel(args.model), BATCH_SIZE, NEW_TOKENS)
-    replies, kept = answerer.replies(make_prompts(questions, answerer.prompter, 0)), 0
+    replies = answerer.replies(make_prompts(questions, answerer.prompter, latent_steps=0))
+    kept = 0
     with writing([args.out], "replies") as (file,):
         for record, reply in zip(progress(records, "answering"), replies, strict=True):
-            if answer := whole_sentences(reply.answer) if reply.cut_short else reply.answer:
+            answer = whole_sentences(reply.answer) if reply.cut_short else reply.answer
+            if answer:
                 images = [os.path.relpath(path, args.out.parent.resolve()) for path in record["images"]]
                 labelled = {"images": images, "answer": answer, "kind": "model-labelled"}
                 print(json.dumps(record | labelled), file=file)

@@ -14,13 +14,9 @@ from safetensors.torch import load_file
 from backbones.backbone import ADAPTER
 from backbones.folders import save_weights
 from common.errors import UserError, run_command
-from common.files import new_folder
+from common.files import new_folder, without_folder
 from common.photos import Seen, stack
 from runs import SavedModel
-
-
-def without_folder(name: str) -> str:
-    return Path(name).name if Path(name).is_absolute() else name
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from common.files import without_folder
 from runs import Run
 
 HEADER = """\
@@ -54,11 +55,10 @@ SKIPPED = {
 
 def card(run: Run, step: int | None) -> str:
     config = run.config
-    base = Path(run.base).name if Path(run.base).is_absolute() else run.base
     length = f"{config.steps:,} optimiser steps" if config.steps else f"{config.epochs:g} epochs"
     header = HEADER.format(
         library="peft" if config.lora else "transformers",
-        base=base,
+        base=without_folder(run.base),
         data=Path(config.data).name,
         digest=run.data.get("examples", "(not recorded)"),
         method=METHODS[config.mode].format(T=config.latent_steps),
