@@ -4,26 +4,25 @@ BIN := .venv/bin
 OUT := out/demo-$(shell date +%Y%m%d-%H%M%S)
 SEED := 0
 FLAGS :=
+SCORE = $(BIN)/python eval.py --checkpoint $(OUT) --out $(OUT)/predictions --max-new-tokens 3 --batch-size 256
 
 .PHONY: demo test test-gpu lint install
 
 demo: export HF_HUB_DISABLE_PROGRESS_BARS := 1
 demo: export OMP_NUM_THREADS := 1
 demo: install
-	@echo "1. Training a tiny Qwen2.5-VL on drawn scenes, for about seven minutes"
+	@echo "1. Training a tiny Qwen2.5-VL to follow a trail of arrows, for about three minutes"
 	@$(BIN)/python train.py --preset toy --seed $(SEED) --out $(OUT) $(FLAGS)
-	@printf '\n2. Held-out questions: with its own latent steps, and with those of another question\n'
-	@$(BIN)/python eval.py --checkpoint $(OUT) --out $(OUT)/predictions --latent-steps 4 8 16 --intervene none swap \
-		--max-new-tokens 8 --batch-size 128
-	@printf '\n3. A new scene, and a latent step for each of three hops\n'
+	@printf '\n2. Held-out questions, by the number of latent steps T and the length of the trail\n'
+	@$(SCORE) --latent-steps 2 4 6 10 16
+	@printf '\n3. Does the answer use the steps? Under swap, the model is fed those of another question\n'
+	@$(SCORE) --intervene none swap
+	@printf '\n4. A new scene, with a trail of eight hops\n'
 	@question=$$($(BIN)/python prepare.py scene --seed $(SEED) --out $(OUT)/scene.png) && \
-	$(BIN)/python infer.py --checkpoint $(OUT) --image $(OUT)/scene.png --question "$$question" --latent-steps 3 \
-		--probe $(OUT)/probe.png
-	@printf '\nLook at where each step looked: %s\n' $(OUT)/probe.png
-	@echo "Then ask your own question, with more steps or fewer:"
-	@echo "  $(BIN)/python infer.py --checkpoint $(OUT) --image $(OUT)/scene.png --question '...' --latent-steps 8 --probe steps.png"
-	@echo "or train with the paper's random targets, and compare the pictures:"
-	@echo "  make demo FLAGS='--assign sample'"
+	$(BIN)/python infer.py --checkpoint $(OUT) --image $(OUT)/scene.png --question "$$question" --probe $(OUT)/probe.png && \
+	printf '\nSee where each step looked: %s\n' $(OUT)/probe.png && \
+	echo "Then ask the same question with too few steps, and see how far it gets:" && \
+	echo "  $(BIN)/python infer.py --checkpoint $(OUT) --image $(OUT)/scene.png --question '$$question' --latent-steps 4 --probe $(OUT)/too-few.png"
 
 test: install
 	$(BIN)/python -m pytest -q -rs -n 2 --dist worksteal $(if $(SLOW),,-m "not slow")

@@ -37,7 +37,9 @@ class Config:
         False, "draw T from 1 to 16 for each optimiser step; validation and answering keep --latent-steps"
     )
     assign: str = setting(
-        "sample", "which target a latent step is taught; the paper samples", choices=("sample", "ordered", "matched")
+        "sample",
+        "which target a latent step is taught; the paper samples",
+        choices=("sample", "ordered", "chain", "matched"),
     )
     head: str = setting(
         "paper", "similarity: ReGFormer starts at the likeness of z and v", choices=("paper", "similarity")
@@ -111,16 +113,19 @@ PRESETS: dict[str, dict[str, Any]] = {
     "toy": {
         "model": TOY,
         "data": TOY,
+        "latent_steps": 10,  # one to find the arrow, one for each of eight hops, and one to name the shape
         "vary_latent_steps": True,
-        "assign": "ordered",
+        "assign": "chain",
         "regformer_width": 64,
-        "lambda_rel": 0.1,  # with both weights at 1, a seed's steps may hold facts that its answers cannot read
-        "min_visual_tokens": 9,
+        "lambda_rel": 0.3,
+        "lambda_attn": 0.3,
+        "min_visual_tokens": 25,
         "max_visual_tokens": 64,
-        "steps": 3000,
+        "steps": 700,
         "batch_size": 32,
         "lr": 1.5e-3,
         "regformer_lr": 4e-3,
+        "warmup": 0.1,
         "checkpointing": False,
         "cache_images": True,
         "workers": 1,

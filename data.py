@@ -117,7 +117,12 @@ def find_targets(
 
 
 def choose(targets: Sequence[Triplet], T: int, how: str, rng: random.Random) -> list[Triplet]:
-    """T targets: the paper's way is "sample", and "ordered" takes them as listed. Both start over when they run out."""
+    """T targets. The paper's way is "sample", and "ordered" takes them as listed; both start over when they run out.
+
+    "chain" also takes them as listed, but the steps past the last target stay on it.
+    """
+    if how == "chain":
+        return [*targets, *targets[-1:] * T][:T]
     chosen: list[Triplet] = []
     while targets and len(chosen) < T:
         count = min(len(targets), T - len(chosen))

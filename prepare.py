@@ -84,9 +84,9 @@ def show_examples(args: argparse.Namespace) -> None:
 
 def draw_scene(args: argparse.Namespace) -> None:
     rng = random.Random(f"new scene {args.seed}")
-    scene = scenes.make_scene(rng)
+    scene = scenes.make_scene(rng, [args.hops])
     save_picture(scenes.draw_scene(scene), args.out, "scene")
-    asked = rng.choice(scenes.questions(scene)["three-hop"])
+    asked = scenes.question(scene, start=next(iter(scene.colors)))
     print(asked["question"])
     print(f"{args.out}: {asked['question']} The right answer is {asked['answer']}.", file=sys.stderr)
 
@@ -145,6 +145,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     add = command("scene", "draw a new toy scene, and print a question about it", run=draw_scene)
     add("--out", type=Path, required=True, help="the PNG file to write")
+    add("--hops", type=whole_number(1, max(scenes.LONGER_HOPS)), default=8, help="the length of the question's trail")
 
     add = command("export", "write a run as one model for transformers, merging any LoRA adapter", run=export_run)
     add("checkpoint", help="a finished run's folder, or its name on the hub")

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
-from matplotlib.patches import Rectangle
+from matplotlib.patches import Patch
 from PIL import Image
-from scipy.ndimage import binary_dilation
+from scipy.ndimage import binary_erosion
 from scipy.stats import entropy
 
 from ask import MAX_NEW_TOKENS, Images, LatentSteps, Reply, ask, open_images, read_steps
@@ -25,8 +25,10 @@ from runs import Run
 
 PROBES = "probes"  # the kind of picture, for common.outputs
 HEIGHT, GAP = 360, 12  # pixels: of each image in a panel, and between two of them
-DARKEST = 0.25  # the brightness left where a step does not look
-OUTLINE = 0, 255, 255  # around the tokens that have half the peak or more: on a dark photo, brightness is not enough
+DARKEST = 0.4  # the brightness left where a step does not look
+ROLES = {"subject": (255, 30, 30), "object": (20, 110, 255)}  # red and blue, as in the paper
+OUTLINE = 7  # pixels
+TOO_FLAT = 0.1  # a map with less focus than this points at nothing
 
 
 class Probe(NamedTuple):
@@ -37,12 +39,18 @@ class Probe(NamedTuple):
     steps: LatentSteps | None  # without them, only the images are drawn
 
     @property
+    def layout(self) -> tuple[int, int]:
+        """The rows and columns of the steps' panels. Ten steps make two rows of five."""
+        T = len(self.steps.relations) if self.steps else 0
+        rows = max(1, math.ceil(math.sqrt(T / 3)))
+        return rows, math.ceil(T / rows)
+
+    @property
     def size(self) -> tuple[float, float]:
         """Width and height, in inches."""
-        aspect = sum(image.width / image.height for image in self.images)
-        panel = min(2.2 * aspect, 3.2 * len(self.images)) if aspect > 1 else 2.2
-        rows = len(self.steps.relations) if self.steps else 2
-        return 3.3 * panel + 2, rows * (min(2.2, panel / aspect) + 0.45) + 1.1
+        aspect, (rows, columns) = sum(image.width / image.height for image in self.images), self.layout
+        panel = max(1.9, min(1.9 * aspect, 3 * len(self.images))) * (1.6 if columns <= 3 else 1)
+        return max(5, (rows + columns) * panel), rows * (min(panel, panel / aspect) + 0.55) + 1.2
 
 
 def focus(alpha: np.ndarray) -> float:
@@ -50,54 +58,72 @@ def focus(alpha: np.ndarray) -> float:
     return max(0, 1 - entropy(alpha) / math.log(len(alpha))) if len(alpha) > 1 else 1
 
 
-def spotlight(probe: Probe, alpha: np.ndarray | None = None) -> np.ndarray:
-    """The images side by side. Under a map (n,), they keep their colours at its peak and darken as it falls."""
-    counts = [rows * columns for rows, columns in probe.grids]
-    shares = np.ones(sum(counts)) if alpha is None else alpha / alpha.max()
-    parts = []
-    for image, grid, part in zip(probe.images, probe.grids, np.split(shares, np.cumsum(counts)[:-1]), strict=True):
-        size = min(math.ceil(HEIGHT * image.width / image.height), 8 * HEIGHT), HEIGHT
-        patches = Image.fromarray(part.reshape(grid).astype(np.float32)).resize(size, Image.Resampling.NEAREST)
-        share = np.asarray(patches)
-        lit = np.asarray(image.resize(size)) * (DARKEST + (1 - DARKEST) * share[..., None])
-        lit[binary_dilation(share >= 0.5, np.ones((7, 7))) & (share < 0.5)] = OUTLINE
-        parts += [lit, np.full((HEIGHT, GAP, 3), 255)]
-    return np.hstack(parts[:-1]).round().astype(np.uint8)
+def side_by_side(probe: Probe) -> tuple[np.ndarray, np.ndarray]:
+    """The images as one picture (height, width, 3), and the visual token of each of its pixels; -1 between images."""
+    pixels, tokens, first = [], [], 0
+    for image, (rows, columns) in zip(probe.images, probe.grids, strict=True):
+        width = min(math.ceil(HEIGHT * image.width / image.height), 8 * HEIGHT)
+        row, column = np.arange(HEIGHT) * rows // HEIGHT, np.arange(width) * columns // width
+        pixels += [np.asarray(image.resize((width, HEIGHT))), np.full((HEIGHT, GAP, 3), 255, np.uint8)]
+        tokens += [first + row[:, None] * columns + column, np.full((HEIGHT, GAP), -1)]
+        first += rows * columns
+    return np.hstack(pixels[:-1]), np.hstack(tokens[:-1])
 
 
-def draw_untouched(axes: Axes, probe: Probe) -> None:
-    axes.imshow(spotlight(probe))
-    axes.set_axis_off()
+def spotlight(pixels: np.ndarray, tokens: np.ndarray, alpha: np.ndarray) -> np.ndarray:
+    """The picture under one step's two maps (2, n). It keeps its colours at their peaks, and darkens as they fall.
+
+    The tokens that have half of a map's peak or more are outlined in that role's colour.
+    """
+    shares = (alpha / alpha.max(-1, keepdims=True))[:, tokens]  # (2, height, width)
+    lit = pixels * (DARKEST + (1 - DARKEST) * shares.max(0)[..., None])
+    taken = np.zeros(tokens.shape, dtype=bool)
+    for role, share, color in zip(alpha, shares, ROLES.values(), strict=True):
+        if focus(role) >= TOO_FLAT:
+            inside = (share >= 0.5) & (tokens >= 0) & ~taken  # so blue lies within red where the two maps agree
+            taken = inside & ~binary_erosion(inside, np.ones((3, 3)), iterations=OUTLINE)
+            lit[taken] = color
+    lit[tokens < 0] = 255
+    return lit.round().astype(np.uint8)
 
 
-def draw_map(axes: Axes, probe: Probe, alpha: np.ndarray) -> None:
-    axes.imshow(spotlight(probe, alpha))
-    axes.set(xticks=[], yticks=[], frame_on=False)
-    axes.set_xlabel(f"focus {focus(alpha):.0%}", labelpad=14)
-    for length, color in ((1, "0.88"), (focus(alpha), "C0")):
-        axes.add_artist(Rectangle((0, -0.07), length, 0.04, color=color, transform=axes.transAxes, clip_on=False))
+def draw_path(axes: Axes, tokens: np.ndarray, alpha_s: np.ndarray) -> None:
+    """A line through the peaks of the subject's maps (T, n), with the number of the step that first reaches each."""
+    peaks = {t: alpha.argmax() for t, alpha in enumerate(alpha_s, 1) if focus(alpha) >= TOO_FLAT}
+    color, numbered, centres = np.divide(ROLES["subject"], 255), set(), []
+    for t, peak in peaks.items():
+        rows, columns = np.nonzero(tokens == peak)
+        if len(rows):  # with more tokens than pixels, a token may have none
+            centres.append((columns.mean(), rows.mean()))
+            if peak not in numbered:
+                label = {"boxstyle": "circle,pad=0.15", "facecolor": color, "edgecolor": "white"}
+                corner = np.quantile(columns, 0.18), np.quantile(rows, 0.18)
+                axes.text(*corner, str(t), color="white", weight="bold", ha="center", va="center", bbox=label)
+                numbered.add(peak)
+    axes.plot(*zip(*centres, strict=True), color=color, alpha=0.35, linewidth=9, solid_capstyle="round")
 
 
 def draw_probe(figure: SubFigure, probe: Probe) -> None:
-    """The images as they are, and beside them a row for each latent step: α^s, the relation, α^o."""
-    steps, letters = probe.steps, int(9 * probe.size[0])
+    """The images with the path of the steps, and beside them a panel for each step: α^s, the relation and α^o."""
+    steps, (rows, columns), letters = probe.steps, probe.layout, int(9 * probe.size[0])
     texts = (f"Q: {' '.join(probe.question.split())}", f"A: {probe.answer}")
     figure.suptitle("\n".join(textwrap.fill(text, letters, max_lines=4) for text in texts), parse_math=False)
+    pixels, tokens = side_by_side(probe)
+    cells = figure.add_gridspec(rows, 1 + columns, width_ratios=[rows, *[1] * columns])
+    whole = figure.add_subplot(cells[:, 0], xticks=[], yticks=[], frame_on=False)
+    whole.imshow(pixels)
     if steps is None:
-        draw_untouched(figure.add_subplot(), probe)
         return
-    cells = figure.add_gridspec(len(steps.relations), 4, width_ratios=[4, 3, 2, 3], wspace=0.08)
-    draw_untouched(figure.add_subplot(cells[:4, 0]), probe)
+    draw_path(whole, tokens, steps.alpha[0])
     for t, (relation, confidence) in enumerate(zip(steps.relations, steps.confidence, strict=True)):
-        subject, middle, other = (figure.add_subplot(cells[t, column]) for column in (1, 2, 3))
-        label = f"step {t + 1}\n\n{textwrap.fill(relation, 14)}\n{confidence:.0%}"
-        middle.text(0.5, 0.5, label, ha="center", va="center", fontsize=13, parse_math=False)
-        middle.set_axis_off()
-        draw_map(subject, probe, steps.alpha[0, t])
-        draw_map(other, probe, steps.alpha[1, t])
-        if t == 0:
-            subject.set_title("subject")
-            other.set_title("object")
+        axes = figure.add_subplot(cells[t // columns, 1 + t % columns], xticks=[], yticks=[], frame_on=False)
+        axes.imshow(spotlight(pixels, tokens, steps.alpha[:, t]))
+        title = f"{t + 1}. {textwrap.shorten(relation, 30)} ({confidence:.0%})"
+        axes.set_title(title, fontsize=10, parse_math=False)
+        said = (f"{share:.0%}" if share >= TOO_FLAT else "too flat" for share in map(focus, steps.alpha[:, t]))
+        axes.set_xlabel(f"focus: {', '.join(said)}", fontsize=8, color="0.4")
+    keys = [Patch(edgecolor=np.divide(color, 255), fill=False, linewidth=2.5) for color in ROLES.values()]
+    figure.legend(keys, ROLES, loc="outside lower center", ncols=2, frameon=False)
 
 
 def render(rows: Sequence[Sequence[Probe]]) -> Image.Image:

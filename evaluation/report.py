@@ -96,7 +96,17 @@ def by_condition(name: str, results: Results) -> str:
         cells = *condition, show(score.figures["accuracy"]), change, score.unreadable, *recall
         rows.append(list(map(str, cells)))
     notes = first.notes | {"predictions": f"a file for each row, in {Path(first.notes['predictions']).parent}"}
-    return "\n".join([heading(name, first), aligned(rows), *note_lines(notes)])
+    return "\n".join([heading(name, first), aligned(rows), *by_subset(name, results), *note_lines(notes)])
+
+
+def by_subset(name: str, results: Results) -> list[str]:
+    """Accuracy alone, with a row for each condition and a column for each kind of question."""
+    subsets = [subset for subset in next(iter(results.values()))[name].subsets if not subset.endswith("triplet_recall")]
+    rows = [["T", "intervene", *subsets]]
+    for condition, scores in results.items():
+        assert condition
+        rows.append([*map(str, condition), *(f"{scores[name].subsets[subset].value:3.0f}" for subset in subsets)])
+    return ["", aligned(rows), ""] if len(subsets) > 1 else []
 
 
 def papers_row(results: Results) -> str:

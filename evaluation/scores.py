@@ -1,5 +1,6 @@
 """Judged replies to figures, each with its count and interval."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,6 +33,11 @@ class Score:
         return sum(record["cut_short"] for record in self.records.values())
 
 
+def numbers_in_order(name: str) -> str:
+    """A key for sorting, under which "2 hops" comes before "10 hops"."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
+
+
 def score(benchmark: Benchmark, questions: Sequence[Question], records: Mapping[str, Record]) -> Score:
     """Over those of the questions that have a record."""
 
@@ -53,7 +59,7 @@ def score(benchmark: Benchmark, questions: Sequence[Question], records: Mapping[
             right = [all(records[q.key]["right"] for q in group) for group in complete]
             figures[name] = share(right, [group[0].unit for group in complete])
 
-    names = sorted({name for q in answered for name in q.subsets})
+    names = sorted({name for q in answered for name in q.subsets}, key=numbers_in_order)
     subsets = {name: accuracy([q for q in answered if name in q.subsets]) for name in names}
     return Score(figures, subsets, benchmark.size or len(questions), records)
 

@@ -70,7 +70,7 @@ def imbalance(longest: int, spread: float) -> float:
 
 
 def main(args: argparse.Namespace) -> None:
-    processor = pretrain.make_processor()
+    processor = pretrain.make_processor(pretrain.toy_texts())
     config = pretrain.make_model(processor.tokenizer).config
     config.vision_config.update({"depth": 32, "fullatt_block_indexes": [7, 15, 23, 31]})  # as in the 7B
     qwen = transformers.Qwen2_5_VLForConditionalGeneration(config)

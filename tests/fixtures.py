@@ -24,16 +24,22 @@ from backbones.prompt import Prompter
 from common.corpus import Corpus
 from common.photos import Seen
 from common.split import held_out_examples
-from config import make_config
+from config import flag, make_config
 from data import HAS_ATTRIBUTE
 from model import ReGuLaR, load_qwen
 from regformer import ReGFormer
 from tests.launching import ROOT, call, warm_up
-from toy import pretrain, scenes
+from toy import pretrain
 from training.loader import Loader
 from training.log import SPEED
 
 RELATIONS = [HAS_ATTRIBUTE, "on", "under"]
+COLORS = ["red", "green", "blue", "yellow", "purple", "black"]
+TEXTS = ["What is the cup on now?", *(f" {color}" for color in COLORS), "<latent>", "</latent>", "<think>", "</think>"]
+# All that a preset could set is pinned here, so that tuning one cannot move the tests.
+PINNED = {"preset": "small", "min_visual_tokens": 4, "max_visual_tokens": 24, "regformer_width": 16, "workers": 0}
+PINNED |= {"lambda_rel": 1, "lambda_attn": 1, "lr": 1e-3, "regformer_lr": 4e-3, "warmup": 0.03, "token_budget": 10_000}
+PINNED |= {"steps": 3, "eval_every": 200, "save_every": 400, "dtype": "float32"}
 SHARED = ROOT.parent / "shared" / "data"
 needs_samples = pytest.mark.skipif(not SHARED.exists(), reason="the samples of public data are not beside the project")
 QWEN_TEMPLATE = (
@@ -64,7 +70,7 @@ def private_cache(tmp_path_factory):
 def qwen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("qwen")
     torch.manual_seed(0)
-    processor = pretrain.make_processor()
+    processor = pretrain.make_processor(TEXTS)
     pretrain.make_model(processor.tokenizer, layers=2, key_value_heads=2).save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)
@@ -83,7 +89,7 @@ def tied(qwen, tmp_path_factory):
 def smol(tmp_path_factory):
     folder = tmp_path_factory.mktemp("smol")
     torch.manual_seed(0)
-    tokenizer = pretrain.make_processor().tokenizer
+    tokenizer = pretrain.make_processor(TEXTS).tokenizer
     tokenizer.add_special_tokens({"extra_special_tokens": ["<global-img>"]})
     images = transformers.Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 64})
     processor = transformers.Idefics3Processor(images, tokenizer, image_seq_len=16, chat_template=SMOL_TEMPLATE)
@@ -107,7 +113,7 @@ def qwen3(tmp_path_factory):
     """With two levels of deepstack, and a template that has a system turn and role names, as real Qwens do."""
     folder = tmp_path_factory.mktemp("qwen3")
     torch.manual_seed(0)
-    tokenizer = pretrain.make_processor().tokenizer
+    tokenizer = pretrain.make_processor(TEXTS).tokenizer
     older = pretrain.make_model(tokenizer, layers=3, key_value_heads=2).config.to_dict()
     sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
     same = (*sizes, "num_key_value_heads", "initializer_range", "rope_parameters", "eos_token_id")
@@ -200,7 +206,7 @@ def write_awkward_examples(folder, count=23):
             Image.fromarray(pixels.integers(0, 256, (height, width, 3), dtype=np.uint8)).save(folder / f"{i}-{j}.png")
         record = {"id": f"e{i}", "images": [f"{i}-{j}.png" for j in range(len(sizes))]}
         record |= {"question": "What is the cup on" + " now" * rng.randrange(6) + "?"}
-        record |= {"answer": " ".join(rng.sample(list(scenes.COLORS), rng.randint(1, 4)))}
+        record |= {"answer": " ".join(rng.sample(COLORS, rng.randint(1, 4)))}
         if i % 4 < 2:
             record["objects"] = [
                 {"id": "a", "name": "cup", "box": [5, 5, rng.randrange(10, 60), 30], "attributes": ["red"]},
@@ -229,10 +235,7 @@ def poisoned(qwen, examples, tmp_path):
 
 
 def make_loader(base, examples, **settings):
-    tiny = {"preset": "toy", "min_visual_tokens": 4, "max_visual_tokens": 24, "workers": 0}
-    config = make_config(
-        tiny | {"assign": "sample", "vary_latent_steps": False, "lambda_rel": 1, "lambda_attn": 1} | settings
-    )
+    config = make_config(PINNED | {"batch_size": 32} | settings)
     prompter = Prompter(base, config.mode, config.min_visual_tokens, config.max_visual_tokens)
     corpus = Corpus(examples)
     return Loader(corpus, prompter, RELATIONS, held_out_examples(corpus, config.held_out, Seen()), config)
@@ -247,10 +250,8 @@ def make_model(base, T, checkpointing=False, dtype=torch.float32):
 
 
 def tiny_flags(base, examples):
-    flags = "--preset toy --steps 3 --batch-size 5 --min-visual-tokens 4 --max-visual-tokens 24 --regformer-width 16"
-    flags += " --lr 1e-3 --checkpointing --no-cache-images --workers 0 --threads 0 --dtype float32"
-    flags += " --assign sample --no-vary-latent-steps --lambda-rel 1 --lambda-attn 1"
-    return [*flags.split(), "--model", base, "--data", examples]
+    flags = [word for name, value in PINNED.items() for word in (flag(name), value)]
+    return [*flags, "--batch-size", 5, "--checkpointing", "--no-cache-images", "--model", base, "--data", examples]
 
 
 def read_lines(path):

@@ -26,6 +26,11 @@ def test_ordered_goes_through_the_targets_and_starts_over():
     assert [choose("abc", T, "ordered", random.Random(0)) for T in (2, 4)] == [list("ab"), list("abca")]
 
 
+def test_a_chain_stays_on_its_last_target():
+    assert [choose(list("abc"), T, "chain", random.Random(0)) for T in (2, 5)] == [list("ab"), list("abccc")]
+    assert choose([], 3, "chain", random.Random(0)) == []
+
+
 def fair_assignments(T, K):
     return [picks for picks in itertools.product(range(K), repeat=T) if np.ptp(np.bincount(picks, minlength=K)) <= 1]
 

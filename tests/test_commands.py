@@ -1,21 +1,15 @@
-"""infer.py, and the toy task."""
+"""infer.py."""
 
 import json
-import math
-import random
-import re
 import shutil
 import time
-from collections import Counter
 
-import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
 import infer
 import runs
 from ask import ask_one
-from common.corpus import Corpus
 from common.errors import UserError
 from tests.fixtures import photo, read_lines, write_lines
 from tests.launching import (
@@ -23,7 +17,6 @@ from tests.launching import (
     finish,
     fork,
 )
-from toy import scenes
 
 
 def test_infer_prints_the_answer_alone_and_draws_the_probe(run, examples, tmp_path, capsys):
@@ -81,10 +74,9 @@ def test_pil_images_are_read_as_their_files_are(run, tmp_path):
 
 def test_infer_takes_the_latest_run_that_is_not_a_toy(run, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(run, "out/toy")
-    for name, finished in (("older", True), ("newer", True), ("running", False)):
+    for name, finished in (("older", True), ("newer", True), ("running", False), ("toy", True)):
         record = json.loads((shutil.copytree(run, tmp_path / "out" / name) / "run.json").read_text())
-        record["settings"]["preset"] = "small"
+        record["settings"]["preset"] = "toy" if name == "toy" else "small"
         record |= {"finished": finished, "name": name, "time": time.time()}
         (tmp_path / "out" / name / "run.json").write_text(json.dumps(record))
     for original, copy in (("older", "backup"), ("newer", "a-copy"), ("newer", "z-copy")):
@@ -121,34 +113,3 @@ def test_a_flag_that_would_be_lost_or_is_past_its_limit_is_refused(flags, capsys
 def test_a_mistake_ends_in_one_line(tmp_path):
     out, err = finish(fork("infer.py", "--image", "gone.jpg", "--question", "?", cwd=tmp_path), fails=True)
     assert (out, err) == ("", "error: gone.jpg: no such image\n")
-
-
-def test_the_toys_questions_are_true_of_its_pixels():
-    rng = random.Random(0)
-    for _ in range(20):
-        scene = scenes.make_scene(rng)
-        pixels, seen = np.asarray(scenes.draw_scene(scene)), {}
-        for name, color in scenes.COLORS.items():
-            where = np.argwhere((pixels == np.asarray(Image.new("RGB", (1, 1), color))).all(-1))
-            if len(where):
-                seen[tuple(math.floor(n / scenes.CELL) for n in where.mean(0))] = name
-        for asked in scenes.questions(scene)["two-hop"]:
-            direction, name = asked["question"].removeprefix("What color is the shape just ")[:-1].split(" the ")
-            (row, column), words = next(shape[2:] for shape in scene if shape.name == name), direction.split()[0]
-            cell = row + (words == "below") - (words == "above"), column + (words == "right") - (words == "left")
-            assert seen[cell] == asked["answer"]
-
-
-def test_the_harder_questions_have_one_answer_in_their_boxes(tmp_path):
-    scenes.write_test(tmp_path / "test.jsonl", seed=0)
-    kinds = Counter()
-    for example in Corpus(tmp_path / "test.jsonl"):
-        kinds[example.kind, len(example.objects)] += 1
-        if example.kind in ("three-hop", "crowded"):
-            *hops, name = re.findall(r"just (\w+)|the (\w+)\?", example.question)
-            ((x, y, *_),) = (thing.box for thing in example.objects.values() if thing.name == name[1])
-            for word, _ in hops:
-                x += scenes.CELL * ((word == "right") - (word == "left"))
-                y += scenes.CELL * ((word == "below") - (word == "above"))
-            assert [o.attributes for o in example.objects.values() if o.box[:2] == (x, y)] == [(example.answer,)]
-    assert kinds["three-hop", 4] == kinds["crowded", 8] == 200

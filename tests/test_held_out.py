@@ -44,7 +44,7 @@ def test_resized_copies_in_one_file_are_held_out_together(tmp_path):
 def test_drawn_scenes_that_differ_in_one_colour_are_no_copies(tmp_path):
     scene, records = scenes.make_scene(random.Random(0)), []
     for color in scenes.COLORS:
-        scenes.draw_scene([scene[0]._replace(color=color), *scene[1:]]).save(tmp_path / f"{color}.png")
+        scenes.draw_scene(scene._replace(colors={min(scene.colors): color})).save(tmp_path / f"{color}.png")
         records.append({"id": color, "images": [f"{color}.png"], "question": "?", "answer": color})
     assert len(split(Corpus(write_lines(tmp_path / "e.jsonl", records)))[1]) == 1
 

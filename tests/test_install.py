@@ -73,5 +73,5 @@ def test_the_command_trains_under_both_launchers_and_evaluates(installed, qwen, 
     deepspeed = [installed / "bin/python", "-c", "from deepspeed.launcher.runner import main; main()"]
     deepspeed += ["--num_accelerators", 2, "--master_addr", "127.0.0.1", "--master_port", free_port()]
     finish(start_process(*deepspeed, regular, "train", "--config", "ds_zero3.json", *flags, cwd=tmp_path))
-    out, _ = finish(start_process(regular, "eval", "--checkpoint", "out/toy-2", "--max-new-tokens", 2, cwd=tmp_path))
+    out, _ = finish(start_process(regular, "eval", "--checkpoint", "out/small-2", "--max-new-tokens", 2, cwd=tmp_path))
     assert "accuracy" in out

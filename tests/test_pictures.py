@@ -15,7 +15,7 @@ import prepare
 import runs
 from ask import LatentSteps, ask_one, read_steps
 from common.errors import UserError
-from evaluation.pictures import DARKEST, Probe, draw_sheet, focus, probe_picture
+from evaluation.pictures import DARKEST, ROLES, Probe, draw_sheet, focus, probe_picture
 from tests.fixtures import write_lines
 from tests.launching import call
 
@@ -36,16 +36,35 @@ def centres(panel, grid):
     return panel[np.ix_(rows.astype(int), columns.astype(int))]
 
 
-def test_colours_are_true_in_the_untouched_images_and_at_each_roles_peak_alone(tmp_path):
+def outlined(panel, grid, role):
+    """The tokens around which a role's colour is drawn."""
+    pixels = np.argwhere(abs(panel - ROLES[role]).max(-1) < 30)
+    return (pixels.mean(0) * grid // panel.shape[:2]).astype(int).tolist() if len(pixels) else None
+
+
+def test_colours_are_true_at_the_peaks_alone_and_each_role_has_its_outline(tmp_path):
     grids, images = [(2, 3), (4, 2)], [Image.new("RGB", size, PURPLE) for size in ((300, 200), (100, 200))]
     alpha = np.zeros((2, 1, 6 + 8))
     alpha[0, 0, 2] = alpha[1, 0, 6 + 5] = 1
     draw_sheet([[Probe("?", "!", images, grids, LatentSteps(alpha, ["on"], [1.0]))]], tmp_path / "probe.png")
-    drawn = [centres(panel, grid) for panel, grid in zip(panels(tmp_path / "probe.png"), grids * 3, strict=True)]
+    found = panels(tmp_path / "probe.png")
+    drawn = [centres(panel, grid) for panel, grid in zip(found, grids * 2, strict=True)]
     true = [np.argwhere(abs(colours - PURPLE).max(-1) <= 1).tolist() for colours in drawn]
-    assert [len(tokens) for tokens in true[:2]] == [6, 8]
-    assert true[2:] == [[[0, 2]], [], [], [[2, 1]]]
-    assert drawn[3].max() == round(DARKEST * max(PURPLE))
+    assert [len(tokens) for tokens in true[:2]] == [6, 8] and true[2:] == [[[0, 2]], [[2, 1]]]
+    assert drawn[2][0, 0].max() == round(DARKEST * max(PURPLE))
+    outlines = [outlined(panel, grid, role) for panel, grid in zip(found[2:], grids, strict=True) for role in ROLES]
+    assert outlines == [[0, 2], None, None, [2, 1]]
+
+
+def test_ten_steps_fit_one_screen_in_reading_order_and_a_flat_map_outlines_nothing(tmp_path):
+    alpha = np.stack([np.eye(12)[:10], np.full((10, 12), 1 / 12)])
+    probe = Probe("?", "!", [Image.new("RGB", (90, 90), GREY)], [(3, 4)], LatentSteps(alpha, ["on"] * 10, [1.0] * 10))
+    draw_sheet([[probe]], tmp_path / "probe.png")
+    assert np.less_equal(Image.open(tmp_path / "probe.png").size, (1280, 720)).all()
+    _, *steps = panels(tmp_path / "probe.png")
+    by_column = [list(divmod(t, 4)) for column in range(5) for t in (column, column + 5)]
+    assert [outlined(panel, (3, 4), "subject") for panel in steps] == by_column
+    assert not any(outlined(panel, (3, 4), "object") for panel in steps)
 
 
 def test_focus_by_hand():
@@ -67,12 +86,12 @@ def test_infers_probe_shows_regformers_own_maps(run, tmp_path):
     facts = model.regformer(reply.z[None], reply.v[None], reply.v.new_ones(1, 15).bool())
     steps = read_steps(model, stored.relations, reply.z, reply.v)
     assert steps.relations == [stored.relations[facts.log_p.argmax()]]
-    untouched, subject, other = (centres(panel, (3, 5))[..., 0].ravel() for panel in panels(tmp_path / "probe.png"))
+    untouched, lit = (centres(panel, (3, 5))[..., 0].ravel() for panel in panels(tmp_path / "probe.png"))
     assert untouched == pytest.approx(noise.ravel(), abs=1)
-    for lit, log_alpha in ((subject, facts.log_alpha_s), (other, facts.log_alpha_o)):
-        alpha = log_alpha.exp().flatten().numpy()
-        assert (lit / untouched - DARKEST) / (1 - DARKEST) == pytest.approx(alpha / alpha.max(), abs=0.03)
-    assert np.ptp(subject / untouched) > 0.3  # or any arrangement would pass
+    shares = [(log_alpha - log_alpha.max()).exp().flatten().numpy() for log_alpha in facts[:2]]
+    assert (lit / untouched - DARKEST) / (1 - DARKEST) == pytest.approx(np.maximum(*shares), abs=0.03)
+    assert steps.alpha[:, 0] == pytest.approx(np.array([share / share.sum() for share in shares]), abs=1e-6)
+    assert np.ptp(lit / untouched) > 0.3  # or any arrangement would pass
     in_a_notebook = probe_picture(model, prompter, stored, "?", Image.open(image), max_new_tokens=1)
     assert in_a_notebook.tobytes() == Image.open(tmp_path / "probe.png").tobytes() and in_a_notebook._repr_png_()
 

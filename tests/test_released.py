@@ -16,28 +16,41 @@ from common.errors import UserError
 from tests.fixtures import metrics_of, photo, read_lines, tiny_flags, weights_of, write_awkward_examples, write_lines
 from tests.launching import ROOT, call, finish, fork, interrupt
 
-FORMAT_1 = "ed1845e"
+RELEASES = {1: "ed1845e", 2: "cba2c63"}  # by format
 
 
-def old_flags(base, examples):
-    return [flag for flag in tiny_flags(base, examples) if flag != "--no-vary-latent-steps"]
+@pytest.fixture(scope="module", params=RELEASES, ids=RELEASES.get)
+def format(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def released(tmp_path_factory):
+def released(format, tmp_path_factory):
     """The folder of that commit's scripts."""
-    archive = subprocess.run(["git", "archive", FORMAT_1], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(["git", "archive", RELEASES[format]], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"this copy lacks git's history back to {FORMAT_1}")
-    folder = tmp_path_factory.mktemp(FORMAT_1)
+        pytest.skip(f"this copy lacks git's history back to {RELEASES[format]}")
+    folder = tmp_path_factory.mktemp(RELEASES[format])
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder
 
 
+def assert_ends_as_it_would_have(released, ours, ranks=0):
+    """Resume an interrupted run with this code, and a copy of it with the code that began it."""
+    theirs = shutil.copytree(ours, ours.with_name("theirs"))
+    finish(fork(released / "train.py", "--resume", "--out", theirs, ranks=ranks, config=released / "ds_zero3.json"))
+    finish(fork("train.py", "--resume", "--out", ours, ranks=ranks))
+    torch.testing.assert_close(weights_of(ours), weights_of(theirs), rtol=0, atol=1e-5)
+    for new, old in zip(metrics_of(ours), metrics_of(theirs), strict=True):
+        assert {name: new[name] for name in old} == pytest.approx(old, rel=1e-4)
+    call(evaluate, "--checkpoint", ours, "--max-new-tokens", 1, "--out", ours.with_name("predictions"))
+    assert (ours / "held_out.jsonl").read_bytes() == (theirs / "held_out.jsonl").read_bytes()
+
+
 @pytest.mark.parametrize("settings", [[], ["--lora", 4]], ids=["full", "lora"])
-def test_a_finished_run_and_its_predictions(released, qwen, examples, tmp_path, capsys, settings):
+def test_a_finished_run_and_its_predictions(released, format, qwen, examples, tmp_path, capsys, settings):
     run = tmp_path / "run"
-    finish(fork(released / "train.py", *old_flags(qwen, examples), *settings, "--out", run))
+    finish(fork(released / "train.py", *tiny_flags(qwen, examples), *settings, "--out", run))
     flags = ["--checkpoint", run, "--data", examples, "--max-new-tokens", 4, "--intervene", "all", "--json", "--out"]
     before = json.loads(finish(fork(released / "eval.py", *flags, tmp_path / "before"))[0])["conditions"]
     call(evaluate, *flags, tmp_path / "after")
@@ -61,31 +74,35 @@ def test_a_finished_run_and_its_predictions(released, qwen, examples, tmp_path, 
     assert held_out and held_out <= unseen
 
     (run / "run.json").unlink()
-    with pytest.raises(UserError, match="no run.json"):
+    if format == 1:
+        with pytest.raises(UserError, match="no run.json"):
+            call(evaluate, *flags, tmp_path)
+    else:  # its weights carry its settings
         call(evaluate, *flags, tmp_path)
+        assert json.loads(capsys.readouterr().out)["conditions"][0]["grounding"] == before[0]["grounding"]
 
 
 @pytest.mark.parametrize("ranks", [0, 2], ids=["python", "deepspeed"])
-def test_an_interrupted_run_ends_as_it_would_have(released, qwen, tmp_path, ranks):
-    # These examples get other targets and another split in a new run, which would refuse one of their fields.
+def test_an_interrupted_run_ends_as_it_would_have(released, format, qwen, tmp_path, ranks):
+    # After format 1, these examples get other targets and another split, and the field Kind is refused.
     records = read_lines(write_awkward_examples(tmp_path))
     for i, record in enumerate(records):
         for name in record["images"]:
             photo(i // 2, (90 + i, 70)).save(tmp_path / name)
         if i % 4 == 0:
             record["objects"][0]["name"] = "the_cup"
-            record |= {"relations": record.pop("targets"), "Kind": "mine"}
+            record |= {"relations": record.pop("targets"), "Kind" if format == 1 else "kind": "mine"}
     examples = write_lines(tmp_path / "examples.jsonl", records)
-    old = {"ranks": ranks, "config": released / "ds_zero3.json"}
-    ours, theirs = tmp_path / "ours", tmp_path / "theirs"
-    flags = [*old_flags(qwen, examples), "--steps", 12 if ranks else 30, "--batch-size", 3]
-    interrupt(fork(released / "train.py", *flags, "--out", ours, **old), ours)
-    assert len(metrics_of(ours)) < 10
-    shutil.copytree(ours, theirs)
-    finish(fork(released / "train.py", "--resume", "--out", theirs, **old))
-    finish(fork("train.py", "--resume", "--out", ours, ranks=ranks))
-    torch.testing.assert_close(weights_of(ours), weights_of(theirs), rtol=0, atol=1e-5)
-    for new, old in zip(metrics_of(ours), metrics_of(theirs), strict=True):
-        assert {name: new[name] for name in old} == pytest.approx(old, rel=1e-4)
-    call(evaluate, "--checkpoint", ours, "--max-new-tokens", 1, "--out", tmp_path)
-    assert (ours / "held_out.jsonl").read_bytes() == (theirs / "held_out.jsonl").read_bytes()
+    run, flags = tmp_path / "run", [*tiny_flags(qwen, examples), "--steps", 12 if ranks else 30, "--batch-size", 3]
+    flags += ["--assign", "ordered", "--vary-latent-steps"] if format > 1 else []
+    interrupt(fork(released / "train.py", *flags, "--out", run, ranks=ranks, config=released / "ds_zero3.json"), run)
+    assert len(metrics_of(run)) < 10
+    assert_ends_as_it_would_have(released, run, ranks)
+
+
+@pytest.mark.slow
+def test_an_unfinished_toy_run_keeps_its_own_scenes_backbone_and_settings(released, tmp_path):
+    run = tmp_path / "run"
+    interrupt(fork(released / "train.py", "--preset", "toy", "--steps", 30, "--out", run), run)
+    assert len(metrics_of(run)) < 20
+    assert_ends_as_it_would_have(released, run)

@@ -178,7 +178,7 @@ def test_a_run_without_deepspeed_never_imports_it_and_leaves_a_whole_folder(qwen
     out, err = finish(launch("train.py", *tiny_flags(qwen, examples), "--save-every", 1, cwd=tmp_path))
     assert not [line for line in err.splitlines() if line.split("|")[-1].strip() == "deepspeed"]
     assert out == "" and "3 steps of 5 examples make 0.789 passes over 19 examples" in err
-    folder = tmp_path / "out" / "toy"
+    folder = tmp_path / "out" / "small"
     sizes = {name: weight.numel() for name, weight in weights_of(folder).items()}
     trained = sum(size for name, size in sizes.items() if "/visual." not in name)
     assert f"1 x CPU; one process; float32; training {trained:,} of {sum(sizes.values()):,} weights" in err
@@ -213,10 +213,10 @@ def test_a_new_run_overwrites_nothing(qwen, examples, tmp_path, monkeypatch):
     flags = [*tiny_flags(qwen, examples), "--steps", 1]
     call(train, *flags)
     call(train, *flags)
-    assert sorted(os.listdir("out")) == ["toy", "toy-2"]
+    assert sorted(os.listdir("out")) == ["small", "small-2"]
     Path("mine").mkdir()
     Path("mine/relations.json").write_text("mine")
-    for folder in ("out/toy", "mine"):
+    for folder in ("out/small", "mine"):
         before = {path: path.read_bytes() for path in Path(folder).rglob("*.*")}
         with pytest.raises(UserError, match="it is in use"):
             call(train, *flags, "--out", folder)

@@ -1,14 +1,15 @@
 """The toy's backbone: a tiny but real Qwen2.5-VL, made and briefly pretrained here, so that nothing is downloaded.
 
 The method starts from a model that can already see. From random weights, minutes of it teach where to look but not
-what to answer. So the toy first learns single look-ups, with the cells numbered 1 to 9:
+what to answer. So the toy first learns single look-ups, with the cells named A to Y:
 
-    "is the ring" -> 5        "above the ring" -> 2        "2" -> "red cross"
+    red -> the red arrow's cell        an arrow's cell -> the cell that it points to        a shape's cell -> its name
 
 It meets no question, no latent step, and no chain of two look-ups: those are left to train.py.
 """
 
 import random
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from backbones.batch import pad
 from backbones.prompt import Prompter
 from common.progress import progress
 from data import HAS_ATTRIBUTE
-from toy.scenes import COLORS, DIRECTIONS, GRID, SHAPES, Shape, draw_scene, make_scene, neighbours, questions
+from toy.scenes import CELLS, COLORS, GRID, MOVES, NAMES, RELATIONS, SHAPES, Scene, draw_scene, make_scene, question
 
 WIDTH = 64
 CONTROL_TOKENS = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
@@ -32,16 +33,21 @@ CHAT_TEMPLATE = (
     "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}"
     "{% endfor %}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>{% endif %}"
 )
+# With the template's control tokens, these are all that stands between a question's colour and its reply.
+IDLE_WORDS = ("Where does the arrow lead?", "What is the shape?", "<latent>", "</latent>", "<think>")
 
 
-def make_processor() -> Any:
-    """A byte-level tokenizer: the toy's words are one token each, and any other text falls back to bytes."""
-    rng = random.Random(0)
-    asked = [q for _ in range(50) for kind in questions(make_scene(rng)).values() for q in kind]
-    texts = [f"{q['question']} {q['answer']}" for q in asked] + ["<latent>", "</latent>", "<think>", "</think>"]
-    # The text baseline's triplets too, or it would have to spell them out letter by letter.
-    relations = [relation.replace(" ", "_") for relation in (*DIRECTIONS, HAS_ATTRIBUTE)]
-    texts += [f"{s}-{r}-{o}; {s}" for s in SHAPES for r in relations for o in (*SHAPES, *COLORS)]
+def toy_texts() -> list[str]:
+    scenes = [make_scene(random.Random(seed)) for seed in range(50)]
+    texts = ["{question} {answer}".format(**question(scene, start)) for scene in scenes for start in scene.colors]
+    texts += [f" {way}" for way in MOVES]
+    # The words of the text baseline's triplets too, or it would have to spell them out letter by letter.
+    texts += [f"-{word.replace(' ', '_')}" for word in (*RELATIONS.values(), HAS_ATTRIBUTE, *SHAPES, *COLORS)]
+    return [*texts, "<latent>", "</latent>", "<think>", "</think>"]
+
+
+def make_processor(texts: Sequence[str]) -> Any:
+    """A byte-level tokenizer: the words of these texts are one token each, and any other falls back to bytes."""
     tokenizer = transformers.Qwen2Tokenizer().train_new_from_iterator(texts, 512, show_progress=False)
     tokenizer.add_special_tokens({"eos_token": "<|im_end|>", "extra_special_tokens": CONTROL_TOKENS})
     images, videos = transformers.Qwen2VLImageProcessor(), transformers.Qwen2VLVideoProcessor()
@@ -77,21 +83,26 @@ def make_model(tokenizer: Any, layers: int = 3, key_value_heads: int = 4) -> Any
 
 @torch.no_grad()
 def set_embeddings(model: Any, prompter: Prompter) -> dict[str, Tensor]:
-    """Give nearby cells like embeddings, and make a word's output vector point along its input. Returns the words'."""
-    table = model.get_input_embeddings().weight.normal_(std=0.5)
-    angle = torch.arange(GRID) * 2 * torch.pi / (GRID + 1)
-    rows, columns = 0.5 * torch.stack([angle.sin(), angle.cos()], dim=1) @ torch.randn(2, 2, WIDTH)
-    cells = [str(1 + cell) for cell in range(GRID * GRID)]
-    table[prompter.words("".join(cells))] = (rows[:, None] + columns).flatten(0, 1)
-    model.lm_head.weight.copy_(0.3 * table)
-    return {word: table[prompter.words(word)[0]].clone() for word in [*cells, *(f" {w}" for w in (*SHAPES, *COLORS))]}
+    """Make a word's output vector point along its input, so that a state that is fed back reads like that word.
+
+    Returns the embeddings of the cells' names and of the words for what a cell holds.
+    """
+    table = model.get_input_embeddings().weight.normal_()
+    rows, columns = torch.randn(2, GRID, WIDTH) / 2**0.5
+    tokens = {name: prompter.words(name)[0] for name in NAMES}
+    table[list(tokens.values())] = (rows[:, None] + columns).flatten(0, 1)
+    tokens |= {word: prompter.words(f" {word}")[0] for word in (*SHAPES, *COLORS, *MOVES)}
+    for word in (*SHAPES, *COLORS):  # in the text baseline's triplets, these follow a hyphen and are other tokens
+        table[prompter.words(f"-{word}")[0]] = table[tokens[word]]
+    model.lm_head.weight.copy_(0.25 * table)
+    return {word: table[token].clone() for word, token in tokens.items()}
 
 
-def describe(scene: list[Shape], embedding: dict[str, Tensor]) -> Tensor:
-    """The visual tokens that the tower should give: each cell's number, plus its shape's name and colour."""
-    v = torch.stack([embedding[str(1 + cell)] for cell in range(GRID * GRID)])
-    for shape in scene:
-        v[shape.row * GRID + shape.column] += embedding[f" {shape.name}"] + embedding[f" {shape.color}"]
+def describe(scene: Scene, embedding: dict[str, Tensor]) -> Tensor:
+    """The visual tokens that the tower should give: each cell's name, plus its shape or its arrow's way and colour."""
+    contents = scene.shapes | scene.arrows
+    v = torch.stack([embedding[name] for name in NAMES]) + torch.stack([embedding[contents[cell]] for cell in CELLS])
+    v[list(scene.colors)] += torch.stack([embedding[color] for color in scene.colors.values()])
     return v
 
 
@@ -110,41 +121,46 @@ def pretrain_tower(model: Any, prompter: Prompter, embedding: dict[str, Tensor],
         model.zero_grad()
 
 
-def look_ups(scene: list[Shape], prompter: Prompter, rng: random.Random) -> tuple[list[int], list[bool]]:
-    """The tokens of a few look-ups in a row, and which of them are results."""
-    pairs = [(f" {relation} the {b.name}", a.id) for a, relation, b in rng.sample(neighbours(scene), 3)]
-    pairs += [(f" is the {a.name}", a.id) for a in rng.sample(scene, 1)]
-    pairs += [(a.id, " {} {}".format(*rng.sample([a.color, a.name], 2))) for a in rng.sample(scene, 2)]
+def look_ups(scene: Scene, prompter: Prompter, idle: list[int], rng: random.Random) -> tuple[list[int], list[int]]:
+    """The tokens of a few look-ups in a row, and the result that each token should predict.
+
+    Idle words follow a key, and must all predict its result. Otherwise the model could not carry what it has found from
+    the question's colour to the first latent step.
+    """
+    pairs = [(f" {scene.colors[cell]}", NAMES[cell]) for cell in rng.sample(list(scene.colors), 2)]
+    pairs += [(NAMES[cell], NAMES[scene.trail(cell)[1]]) for cell in rng.sample(list(scene.arrows), 4)]
+    pairs += [(NAMES[cell], f" {scene.shapes[cell]}") for cell in rng.sample(list(scene.shapes), 1)]
     rng.shuffle(pairs)
-    tokens, is_result = [], []
-    for asked, result in pairs:
-        before, after = prompter.words(asked), prompter.words(result)
-        tokens += before + after
-        is_result += [False] * len(before) + [True] * len(after)
-    return tokens, is_result
+    tokens, results = [], []
+    for key, result in pairs:
+        asked = prompter.words(key) + rng.choices(idle, k=rng.randint(0, 4 if key in NAMES else 8))
+        tokens += asked
+        results += prompter.words(result) * len(asked)
+    return tokens, results
 
 
 def pretrain_decoder(model: Any, prompter: Prompter, embedding: dict[str, Tensor], rng: random.Random) -> None:
-    steps, size, decoder = 500, 32, list(model.model.language_model.layers.parameters())
+    steps, size, decoder = 450, 32, list(model.model.language_model.layers.parameters())
     empty = prompter.encode("", [(GRID, GRID)])
     start = empty.prompt.index(model.config.vision_end_token_id) + 1
+    idle = [token for text in IDLE_WORDS for token in prompter.words(text)] + empty.prompt[start:]
     # Muon finds these look-ups in a few hundred steps; Adam stays at chance for longer than the demo may take.
     matrices = [p for p in decoder if p.ndim == 2]
     optimizers = [
         torch.optim.Muon(matrices, weight_decay=0, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.Adam([model.lm_head.weight, *(p for p in decoder if p.ndim < 2)], betas=(0.9, 0.95)),
-    ]
+        torch.optim.Adam([p for p in decoder if p.ndim < 2], betas=(0.9, 0.95)),
+    ]  # The LM head is not trained, so that a word's output vector goes on pointing along its input.
     for step in progress(range(steps), "pretraining the toy's language model"):
         scenes = [make_scene(rng) for _ in range(size)]
-        rows = [look_ups(scene, prompter, rng) for scene in scenes]
+        rows = [look_ups(scene, prompter, idle, rng) for scene in scenes]
         ids = pad([empty.prompt[:start] + tokens for tokens, _ in rows])[0]
-        is_result = pad([[False] * start + flags for _, flags in rows])[0].bool()
+        results, is_real = pad([results for _, results in rows])
         x = model.get_input_embeddings()(ids).detach()
         x[ids == prompter.image_token] = torch.cat([describe(scene, embedding) for scene in scenes])
         image = torch.from_numpy(empty.positions[:, :start])
         positions = torch.cat([image, image[:, -1:] + 1 + torch.arange(ids.shape[1] - start)], dim=1)
-        labels = ids.masked_fill(~is_result, -100)
-        model(inputs_embeds=x, position_ids=positions[:, None].expand(3, size, -1), labels=labels).loss.backward()
+        states = model.model(inputs_embeds=x, position_ids=positions[:, None].expand(3, size, -1)).last_hidden_state
+        F.cross_entropy(model.lm_head(states[:, start:][is_real]), results[is_real]).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for optimizer in optimizers:
             optimizer.param_groups[0]["lr"] = 8e-3 * min(1, (step + 1) / 20, 3 * (1 - step / steps))
@@ -154,7 +170,7 @@ def pretrain_decoder(model: Any, prompter: Prompter, embedding: dict[str, Tensor
 
 def write_model(folder: Path, seed: int) -> None:
     torch.manual_seed(seed)
-    processor, rng = make_processor(), random.Random(f"pretraining {seed}")
+    processor, rng = make_processor(toy_texts()), random.Random(f"pretraining {seed}")
     model = make_model(processor.tokenizer)
     processor.save_pretrained(folder)
     model.config.save_pretrained(folder)

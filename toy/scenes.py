@@ -1,12 +1,15 @@
-"""The toy task: drawn scenes, and questions about them. pretrain.py makes the backbone that learns it.
+"""The toy task: follow a trail of arrows to the shape at its end. pretrain.py makes the backbone that learns it.
 
-A scene is four shapes, each of its own kind and colour, that touch on a 3 x 3 grid. A cell is one visual token.
+A scene has 5 x 5 cells, and a cell is one visual token. Three cells hold a shape, and every other holds an arrow to a
+neighbour. Each hop along a trail needs the result of the last, so a long trail outruns the depth of a small model.
 """
 
 import json
 import random
+import string
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw
 
@@ -14,129 +17,140 @@ from common.files import replacing
 from common.progress import progress
 from data import HAS_ATTRIBUTE
 
-GRID, CELL = 3, 28  # cells a side, and pixels a cell
-OBJECTS, SCENES, QUESTIONS_A_KIND = 4, 4000, 3
-KINDS = ("attribute", "relation", "two-hop", "three-hop")
-CROWD, TEST_SCENES = 8, 200
-SHAPES = ("circle", "square", "triangle", "cross", "ring")
-COLORS = {"red": "#d22", "green": "#193", "blue": "#24e", "yellow": "#fd0", "purple": "#92b", "black": "#111"}
-DIRECTIONS = {"left of": (0, -1), "right of": (0, 1), "above": (-1, 0), "below": (1, 0)}  # to the next cell
+GRID, CELL = 5, 28  # cells a side, and pixels a cell
+CELLS = range(GRID * GRID)  # row by row
+NAMES = string.ascii_uppercase[: len(CELLS)]  # of the cells; only pretraining and the text baseline spell them out
+SHAPES = ("ring", "square", "cross")
+COLORS = {"red": "#d22", "green": "#193", "blue": "#24e", "orange": "#f80", "purple": "#a2c"}
+MOVES = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}  # in rows and columns
+RELATIONS = {"left": "left of", "right": "right of", "up": "above", "down": "below"}  # of the next cell to this one
+TRAINED_HOPS, LONGER_HOPS = tuple(range(9)), (10, 12)
+SCENES, TEST_SCENES = 8000, 200
+
+Question = dict[str, Any]  # the fields of an example, apart from its id and its image
 
 
-class Shape(NamedTuple):
-    name: str
-    color: str
-    row: int
-    column: int
+class Scene(NamedTuple):
+    shapes: dict[int, str]  # all three are by cell
+    arrows: dict[int, str]  # the way that each points
+    colors: dict[int, str]  # of five of the arrows and shapes
 
-    @property
-    def id(self) -> str:
-        return str(1 + self.row * GRID + self.column)  # its cell's number
-
-    @property
-    def box(self) -> list[int]:
-        return [self.column * CELL + 3, self.row * CELL + 3, (self.column + 1) * CELL - 3, (self.row + 1) * CELL - 3]
+    def trail(self, start: int) -> list[int]:
+        """The cells from this one to a shape."""
+        cells = [start]
+        while cells[-1] in self.arrows:
+            cells.append(NEIGHBOURS[cells[-1]][self.arrows[cells[-1]]])
+        return cells
 
 
-def make_scene(rng: random.Random, count: int = OBJECTS) -> list[Shape]:
-    """In a crowded scene, the shapes past the fourth are all of the fifth kind, and of any colour."""
-    cells = [(rng.randrange(GRID), rng.randrange(GRID))]
-    while len(cells) < count:
-        (row, column), (down, right) = rng.choice(cells), rng.choice(list(DIRECTIONS.values()))
-        if 0 <= row + down < GRID and 0 <= column + right < GRID and (row + down, column + right) not in cells:
-            cells.append((row + down, column + right))
-    names, colors = rng.sample(SHAPES, OBJECTS), rng.sample(list(COLORS), OBJECTS)
-    names += [name for name in SHAPES if name not in names] * (count - OBJECTS)
-    colors += rng.choices(list(COLORS), k=count - OBJECTS)
-    return [Shape(name, color, *cell) for name, color, cell in zip(names, colors, cells, strict=True)]
+def neighbours(cell: int) -> dict[str, int]:
+    row, column = divmod(cell, GRID)
+    around = {way: (row + down, column + right) for way, (down, right) in MOVES.items()}
+    return {way: r * GRID + c for way, (r, c) in around.items() if 0 <= r < GRID and 0 <= c < GRID}
 
 
-def draw_scene(scene: list[Shape]) -> Image.Image:
+NEIGHBOURS = [neighbours(cell) for cell in CELLS]
+
+
+def grow_trails(rng: random.Random) -> Scene:
+    """The trails grow backwards from the shapes, in turn. So they wind, and the nearest shape is a poor guess."""
+    shapes, arrows = dict(zip(rng.sample(CELLS, len(SHAPES)), SHAPES, strict=True)), {}
+    trails, free = [[cell] for cell in shapes], set(CELLS) - set(shapes)
+    while free:
+        for trail in trails:
+            while trail and free.isdisjoint(NEIGHBOURS[trail[-1]].values()):
+                trail.pop()  # a dead end, so branch off nearer to the shape
+            if trail:
+                cell = rng.choice([cell for cell in NEIGHBOURS[trail[-1]].values() if cell in free])
+                arrows[cell] = next(way for way, to in NEIGHBOURS[cell].items() if to == trail[-1])
+                free.remove(cell)
+                trail.append(cell)
+    return Scene(shapes, arrows, {})
+
+
+def make_scene(rng: random.Random, hops: Sequence[int] = ()) -> Scene:
+    """Five cells get a colour, each at another distance from its shape. The distances given here come first."""
+    others = [length for length in TRAINED_HOPS if length not in hops]
+    hops = [*hops, *rng.sample(others, len(COLORS) - len(hops))]
+    while True:
+        scene = grow_trails(rng)
+        distances = {cell: len(scene.trail(cell)) - 1 for cell in CELLS}
+        if max(distances.values()) >= max(*TRAINED_HOPS, *hops):
+            break
+    starts = [rng.choice([cell for cell in distances if distances[cell] == length]) for length in hops]
+    return scene._replace(colors=dict(zip(starts, rng.sample(list(COLORS), len(COLORS)), strict=True)))
+
+
+def box(cell: int, margin: int = 3) -> tuple[int, int, int, int]:
+    row, column = divmod(cell, GRID)
+    return column * CELL + margin, row * CELL + margin, (column + 1) * CELL - margin, (row + 1) * CELL - margin
+
+
+def draw_scene(scene: Scene) -> Image.Image:
     image = Image.new("RGB", (GRID * CELL, GRID * CELL))
     pen = ImageDraw.Draw(image)
-    # Each cell has its own tint. Qwen's tower knows only relative positions, and ReGFormer has none of its own, so on
-    # a blank ground a visual token could not say where it is.
-    for row in range(GRID):
-        for column in range(GRID):
-            corners = column * CELL, row * CELL, (column + 1) * CELL, (row + 1) * CELL
-            pen.rectangle(corners, (250 - 25 * column, 230, 250 - 25 * row))
-    for shape in scene:
-        (x1, y1, x2, y2), color = shape.box, COLORS[shape.color]
-        x2, y2, x, y = x2 - 1, y2 - 1, (x1 + x2) // 2, (y1 + y2) // 2
-        if shape.name == "circle":
-            pen.ellipse((x1, y1, x2, y2), color)
-        elif shape.name == "ring":
-            pen.ellipse((x1, y1, x2, y2), outline=color, width=4)
-        elif shape.name == "square":
-            pen.rectangle((x1, y1, x2, y2), color)
-        elif shape.name == "triangle":
-            pen.polygon([(x, y1), (x2, y2), (x1, y2)], color)
+    for cell in CELLS:
+        # Each cell has its own tint. Qwen's tower knows only relative positions, and ReGFormer has none of its own, so
+        # on a blank ground a visual token could not say where it is.
+        row, column = divmod(cell, GRID)
+        pen.rectangle(box(cell, margin=0), (255 - 15 * column, 235, 255 - 15 * row))
+        x1, y1, x2, y2 = box(cell, margin=4)
+        x, y = (x1 + x2) // 2, (y1 + y2) // 2
+        ink = COLORS[scene.colors[cell]] if cell in scene.colors else "#888" if cell in scene.arrows else "black"
+        if cell in scene.arrows:
+            down, right = MOVES[scene.arrows[cell]]
+            outline = (10, 0), (1, 8), (1, 2), (-10, 2), (-10, -2), (1, -2), (1, -8)  # along the arrow, and across it
+            corners = [
+                (x + along * right + across * down, y + along * down + across * right) for along, across in outline
+            ]
+            pen.polygon(corners, ink)
+        elif scene.shapes[cell] == "ring":
+            pen.ellipse((x1, y1, x2, y2), outline=ink, width=4)
+        elif scene.shapes[cell] == "square":
+            pen.rectangle((x1, y1, x2, y2), ink)
         else:
-            pen.rectangle((x - 3, y1, x + 2, y2), color)
-            pen.rectangle((x1, y - 3, x2, y + 2), color)
+            pen.line((x1, y1, x2, y2), ink, width=5)
+            pen.line((x1, y2, x2, y1), ink, width=5)
     return image
 
 
-def neighbours(scene: list[Shape]) -> list[tuple[Shape, str, Shape]]:
-    return [
-        (a, relation, b)
-        for a in scene
-        for b in scene
-        for relation, step in DIRECTIONS.items()
-        if (a.row - b.row, a.column - b.column) == step
-    ]
+def kind_of(hops: int) -> str:
+    return "easy" if hops == 0 else "1 hop" if hops == 1 else f"{hops} hops"
 
 
-def questions(scene: list[Shape]) -> dict[str, list[dict[str, Any]]]:
-    """Every question about a scene, by kind, with its targets in the order of reasoning."""
-    asked: dict[str, list[dict[str, Any]]] = {kind: [] for kind in KINDS}
+def question(scene: Scene, start: int) -> Question:
+    """Its targets are in the order of reasoning: find the colour, take each hop, name the shape.
 
-    def ask(kind: str, question: str, answer: str, *targets: tuple[str, str, str]) -> None:
-        asked[kind].append({"kind": kind, "question": question, "answer": answer, "targets": targets})
-
-    def color(a: Shape) -> tuple[str, str, str]:
-        return a.id, HAS_ATTRIBUTE, a.color
-
-    nameable, pairs = scene[:OBJECTS], neighbours(scene)
-    for a in nameable:
-        ask("attribute", f"What color is the {a.name}?", a.color, color(a))
-    for a, relation, b in pairs:
-        if b in nameable:
-            place, hop = f"just {relation} the {b.name}", (a.id, relation, b.id)
-            ask("relation", f"What is {place}?", a.name, hop)
-            ask("two-hop", f"What color is the shape {place}?", a.color, hop, color(a))
-            for c, further in ((c, further) for c, further, start in pairs if start == a and c != b):
-                question = f"What color is the shape just {further} the shape {place}?"
-                ask("three-hop", question, c.color, hop, (c.id, further, a.id), color(c))
-    return asked
+    A question about a coloured shape is an easy one. Its trail has no hops, so one look at the image answers it.
+    """
+    trail, color = scene.trail(start), scene.colors[start]
+    hops = [(NAMES[b], RELATIONS[scene.arrows[a]], NAMES[a]) for a, b in zip(trail, trail[1:], strict=False)]
+    shape = scene.shapes[trail[-1]]
+    return {
+        "kind": kind_of(len(hops)),
+        "question": f"Where does the {color} arrow lead?" if hops else f"What is the {color} shape?",
+        "answer": shape,
+        "targets": [(NAMES[start], HAS_ATTRIBUTE, color), *hops, (NAMES[trail[-1]], HAS_ATTRIBUTE, shape)],
+        "objects": [{"id": NAMES[cell], "name": NAMES[cell], "box": box(cell)} for cell in trail],
+    }
 
 
-def write_scene(file: IO[str], folder: Path, name: str, scene: list[Shape], chosen: list[dict[str, Any]]) -> None:
-    image = f"images/{name}.png"
-    draw_scene(scene).save(folder / image)
-    objects = [{"id": s.id, "name": s.name, "box": s.box, "attributes": [s.color]} for s in scene]
-    for i, asked in enumerate(chosen):
-        print(json.dumps({"id": f"{name}-{i}", "images": [image], **asked, "objects": objects}), file=file)
+def write(path: Path, scenes: Iterable[Scene]) -> None:
+    (path.parent / "images").mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        for number, scene in enumerate(scenes):
+            image = f"images/{number}.png"
+            draw_scene(scene).save(path.parent / image, compress_level=1)
+            for i, asked in enumerate(question(scene, start) for start in scene.colors):
+                print(json.dumps({"id": f"{number}-{i}", "images": [image], **asked}), file=file)
 
 
 def write_examples(path: Path, seed: int) -> None:
     rng = random.Random(f"scenes {seed}")
-    (path.parent / "images").mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
-        for number in progress(range(SCENES), "drawing scenes"):
-            scene = make_scene(rng)
-            asked = questions(scene)
-            chosen = [one for kind in KINDS for one in rng.sample(asked[kind], QUESTIONS_A_KIND)]
-            write_scene(file, path.parent, str(number), scene, chosen)
+    write(path, (make_scene(rng) for _ in progress(range(SCENES), "drawing scenes")))
 
 
 def write_test(path: Path, seed: int) -> None:
-    """New scenes, with one kind of question that training never shows: three hops among eight shapes."""
+    """New scenes. Some have a trail that is longer than any in training."""
     rng = random.Random(f"test {seed}")
-    (path.parent / "images").mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
-        for number in range(TEST_SCENES):
-            scene, crowd = make_scene(rng), make_scene(rng, CROWD)
-            write_scene(file, path.parent, str(number), scene, [rng.choice(kind) for kind in questions(scene).values()])
-            crowded = rng.choice(questions(crowd)["three-hop"]) | {"kind": "crowded"}
-            write_scene(file, path.parent, f"crowd-{number}", crowd, [crowded])
+    write(path, (make_scene(rng, hops) for hops in [(), LONGER_HOPS] * TEST_SCENES))

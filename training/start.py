@@ -141,8 +141,8 @@ def record(run: Run, loader: Loader) -> None:
         f"see in {sheet} that their boxes are right",
     ]
     too_many = sum(corpus.entries[place].targets > config.most_latent_steps for place in supervised)
-    if config.mode == "regular" and config.assign == "ordered" and too_many:
-        lines.append(f"{too_many:,} have more targets than latent steps, and --assign ordered leaves the last ones out")
+    if config.mode == "regular" and config.assign in ("ordered", "chain") and too_many:
+        lines.append(f"{too_many:,} have more targets than latent steps, so their last ones are never taught")
     if shrunk := loader.count_shrunk():
         lines.append(f"{shrunk:,} have their images scaled down to {config.total_visual_tokens:,} tokens in all")
     print(*lines, sep="\n", file=sys.stderr)
