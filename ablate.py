@@ -1,7 +1,7 @@
 """The paper's ablations on the toy task: train, score, and write tables and pictures. Run it again to go on.
 
-Each mode's learning rate is tuned on seed 0. Each run trains until it has learned the task or stopped improving, and
-is then scored on new scenes.
+Each mode's learning rate is tuned on seed 0. A run stops when it has learned the task. Until then, a baseline may see
+ten times the examples that ReGuLaR needs on seed 0, and three times on the other seeds. Each is scored on new scenes.
 """
 
 import argparse
@@ -19,8 +19,8 @@ from transformers.utils.logging import disable_progress_bar
 from common.errors import UserError, run_command
 from common.files import code_digest, write_json
 from config import whole_number
-from experiments.ablation_report import Results, draw_curves, write_tables
-from experiments.study import EVERY, MODES, VARIANTS, Study
+from experiments.ablation_report import Results, draw_picture, write_tables
+from experiments.study import EVERY, MODES, REGULAR, TOY, VARIANTS, Study, Trial
 
 STUDIED_CODE = [f"{name}.py" for name in ("config", "data", "losses", "model", "regformer", "runs", "train")]
 STUDIED_CODE += [f"{folder}/*.py" for folder in ("backbones", "common", "evaluation", "toy", "training", "variants")]
@@ -44,13 +44,12 @@ def claim(folder: Path, steps: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("out/ablations"), help="the folder for runs and results")
-    parser.add_argument("--seeds", type=whole_number(2), default=3, help="runs of each variant")
-    parser.add_argument("--steps", type=whole_number(EVERY), default=8000, help="optimiser steps of a run, at most")
+    parser.add_argument("--seeds", type=whole_number(1), default=3, help="runs of each mode")
+    parser.add_argument("--steps", type=whole_number(EVERY), default=TOY["steps"], help="ReGuLaR's, at most")
     parser.add_argument("--jobs", type=whole_number(1), default=2, help="runs at a time, on one core each")
     parser.add_argument("--no-weights", action="store_true", help="leave out the runs on the two loss weights")
     args = parser.parse_args()
-    names = [name for name in MODES | VARIANTS if not (args.no_weights and name.startswith("λ"))]
-    study, seeds = Study(args.out, args.steps), range(args.seeds)
+    study, seeds = Study(args.out), range(args.seeds)
     torch.set_num_threads(1)
     disable_progress_bar()  # one for each model that is scored
 
@@ -63,15 +62,20 @@ def main() -> None:
     with FileLock(args.out / ".lock"):
         claim(args.out, args.steps)
         each("drawing scenes and pretraining", study.prepare, ((seed,) for seed in seeds))
-        tuned = {name: tried for (name,), tried in each("tuning", study.tune, ((name,) for name in MODES)).items()}
-        best = {name: next(iter(tried)) for name, tried in tuned.items()}
-        cases = ((name, best.get(name, best["ReGuLaR"]), seed) for name in names for seed in seeds)
+        tuned = {REGULAR: study.tune(REGULAR, args.steps)}
+        trials = [Trial(REGULAR, next(iter(tuned[REGULAR])), seed, args.steps) for seed in seeds]
+        allowed = list(each("training ReGuLaR", study.allowance, ((trial,) for trial in trials)).values())
+        baselines = [name for name in MODES if name != REGULAR]
+        for (name, _), tried in each("tuning", study.tune, ((name, allowed[0]) for name in baselines)).items():
+            tuned[name] = tried
+            trials += [Trial(name, next(iter(tried)), seed, allowed[seed]) for seed in seeds]
+        trials += [] if args.no_weights else [trials[0]._replace(name=name) for name in VARIANTS]
         results: Results = {}
-        for (name, *_), result in each("training and scoring", study.score, cases).items():
-            results.setdefault(name, []).append(result)
+        for (trial,), result in each("training and scoring", study.score, ((trial,) for trial in trials)).items():
+            results.setdefault(trial.name, []).append(result)
         write_tables(results, tuned, args.out / "ablations.md")
-        draw_curves(results, args.out / "ablations.png")
-    print(f"{(args.out / 'ablations.md').read_text(encoding='utf-8')}\nThe curves: {args.out / 'ablations.png'}")
+        draw_picture(results, args.out / "ablations.png")
+    print(f"{(args.out / 'ablations.md').read_text(encoding='utf-8')}\nThe picture: {args.out / 'ablations.png'}")
 
 
 if __name__ == "__main__":

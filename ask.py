@@ -31,6 +31,7 @@ class Reply(NamedTuple):
     cut_short: bool  # it reached the limit on new tokens
     z: Tensor  # (T, d)
     v: Tensor  # (n, d)
+    new_tokens: int  # how many it generated, without the end of its turn
 
 
 class LatentSteps(NamedTuple):
@@ -46,7 +47,8 @@ def replies_of(generation: Generation, batch: Batch, prompter: Prompter, max_new
     for b, tokens in enumerate(generation.tokens):
         answer, rationale = prompter.decode(tokens)
         z, v = generation.z[b], generation.v[b, batch.is_visual[b]]
-        replies.append(Reply(prompter.text(tokens), answer, rationale, len(tokens) == max_new_tokens, z, v))
+        cut_short = len(tokens) == max_new_tokens
+        replies.append(Reply(prompter.text(tokens), answer, rationale, cut_short, z, v, len(tokens)))
     return replies
 
 

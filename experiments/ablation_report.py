@@ -1,4 +1,4 @@
-"""ablate.py's tables and learning curves. A few seeds make too wide an interval to be of use, so each one is shown."""
+"""ablate.py's tables and its picture. A few seeds make too wide an interval to be of use, so each one is shown."""
 
 import math
 import statistics
@@ -8,92 +8,90 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from config import PRESETS
 from evaluation.interventions import INTERVENTIONS
-from experiments.study import EVERY, GOAL, INTERVENED, MODES, OTHER_T, Curve, steps_to_goal
-from toy.scenes import KINDS
+from experiments.study import GOAL, MODES, TOY, TRIED_T, Curve, steps_to_goal
+from toy.scenes import LONGER_HOPS, SHAPES, TRAINED_HOPS, kind_of
 
 Seed = dict[str, Any]  # Study.score of one run
 Results = dict[str, list[Seed]]  # by mode or variant
-BATCH = PRESETS["toy"]["batch_size"]
+HOPS = (*TRAINED_HOPS, *LONGER_HOPS)
 
 
-def figure_of(seed: Seed, kinds: Sequence[str], condition: str = "", suffix: str = "") -> float:
-    """Over the questions of these kinds. The first condition is the run's own T, with no intervention."""
-    subsets = seed["conditions"][condition or next(iter(seed["conditions"]))]["subsets"]
-    names = [kind + suffix for kind in kinds]
-    return statistics.fmean([subsets[name] for name in names], [subsets["counts"][name] for name in names])
+def figure_of(seed: Seed, hops: Sequence[int], T: int | None = None, what: str = "accuracy") -> float:
+    """The mean over trails of these lengths. Unless T is given, it is the largest that the run trained at."""
+    kinds = seed["by_T"][str(seed["best_T"] if T is None else T)]
+    return statistics.fmean(kinds[kind_of(length)][what] for length in hops)
 
 
 def each(values: Iterable[float]) -> str:
     return ", ".join("never" if value == math.inf else f"{value:.0f}" for value in values)
 
 
-def examples_to_goal(curve: Curve) -> float:
-    return steps_to_goal(curve) * BATCH / 1000
+def thousands(steps: float) -> float:
+    """Of examples."""
+    return steps * TOY["batch_size"] / 1000
 
 
-def seconds_to_goal(seed: Seed) -> float:
-    steps = steps_to_goal(seed["curve"])
-    return steps if steps == math.inf else seed["cpu_seconds"][int(steps) // EVERY - 1]
-
-
-def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+def markdown(header: Sequence[object], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
 
 
 def write_tables(results: Results, tuned: Mapping[str, Mapping[float, Curve]], path: Path) -> None:
-    def scores(name: str, kinds: Sequence[str] = KINDS, condition: str = "", suffix: str = "") -> str:
-        return each(figure_of(seed, kinds, condition, suffix) for seed in results[name])
+    def learning(name: str, seeds: list[Seed]) -> list[str]:
+        needed = each(thousands(steps_to_goal(seed["curve"])) for seed in seeds)
+        seen = each(thousands(max(seed["curve"])) for seed in seeds)
+        tokens = each(figure_of(seed, TRAINED_HOPS[-1:], what="tokens") for seed in seeds)
+        return [name, f"{seeds[0]['trial'].rate:g}", needed, seen, str(seeds[0]["best_T"]), tokens]
 
-    def learning(name: str) -> list[str]:
-        seeds = results[name]
-        examples, seconds = each(examples_to_goal(s["curve"]) for s in seeds), each(map(seconds_to_goal, seeds))
-        endings = ", ".join(seed["ending"] for seed in seeds)
-        return [name, f"{seeds[0]['rate']:g}", examples, seconds, each(seed["curve"][-1] for seed in seeds), endings]
+    def by_hops(name: str, seeds: list[Seed]) -> list[str]:
+        return [name, *(each(figure_of(seed, [length]) for seed in seeds) for length in (0, 1, 2, 4, 8, *LONGER_HOPS))]
 
-    def by_kind(name: str) -> list[str]:
-        has_probe = "crowded triplet_recall" in next(iter(results[name][0]["conditions"].values()))["subsets"]
-        recall = scores(name, suffix=" triplet_recall") if has_probe else ""
-        return [name, *(scores(name, [kind]) for kind in (*KINDS, "crowded")), recall]
+    def intervened(name: str, seeds: list[Seed]) -> list[str]:
+        cells = [each(seed["interventions"][how]["accuracy"] for seed in seeds) for how in INTERVENTIONS]
+        recalls = [seed["interventions"]["none"]["triplet_recall"] for seed in seeds]
+        return [name, *cells, "" if None in recalls else each(recalls)]
 
     def trial(rate: float, curve: Curve) -> str:
-        missed = f"{max(curve):.0f}% by {len(curve) * EVERY * BATCH / 1000:.0f}"
-        return f"{rate:g}: {each([examples_to_goal(curve)]) if max(curve) >= GOAL else missed}"
+        missed = f"{curve[max(curve)]:.0f}% after {thousands(max(curve)):.0f}"
+        return f"{rate:g}: {each([thousands(steps_to_goal(curve))]) if max(curve.values()) >= GOAL else missed}"
 
-    names = [*reversed(MODES), *(name for name in results if name not in MODES)]
-    conditions = [
-        *(f"{T} none" for T in sorted((4, *OTHER_T))),
-        *(f"4 {how}" for how in INTERVENTIONS if how != "none"),
-    ]
-    goal = f"Thousands of examples to {GOAL}%"
+    goal, runs = f"Thousands of examples to {GOAL}%", results.items()
     tables = [
-        markdown(["", "Rate", goal, "CPU seconds", "Last accuracy", "Ended"], map(learning, names)),
-        markdown(["Accuracy", *KINDS, "crowded", "triplet_recall"], map(by_kind, names)),
-        markdown(
-            ["T, intervention", *INTERVENED], ([c, *(scores(n, KINDS, c) for n in INTERVENED)] for c in conditions)
-        ),
+        markdown(["", "Rate", goal, "Seen", "T", "Tokens for 8 hops"], (learning(*run) for run in runs)),
+        markdown(["Accuracy", *map(kind_of, (0, 1, 2, 4, 8, *LONGER_HOPS))], (by_hops(*run) for run in runs)),
+        markdown(["", *INTERVENTIONS, "triplet_recall"], (intervened(n, s) for n, s in runs if s[0]["best_T"])),
         markdown(
             ["Tuning", f"{goal}, by rate"],
-            ([name, "; ".join(trial(*run) for run in sorted(tuned[name].items()))] for name in reversed(MODES)),
+            ([name, "; ".join(trial(*run) for run in sorted(tried.items()))] for name, tried in tuned.items()),
         ),
     ]
     path.write_text("\n\n".join(tables) + "\n", encoding="utf-8")
 
 
-def draw_curves(results: Results, path: Path) -> None:
-    """A column for each mode and a line for each seed, with ReGuLaR's in grey behind the others."""
-    figure = Figure(figsize=(3 * len(MODES), 6), layout="constrained")
-    columns = figure.subplots(2, len(MODES), sharex="row", sharey=True).T
-    for number, (name, (by_examples, by_time)) in enumerate(zip(reversed(MODES), columns, strict=True)):
-        for seeds, color in ((results["ReGuLaR"], "0.8"), (results[name], f"C{number}")):
-            for seed in seeds:
-                examples = [(i + 1) * EVERY * BATCH / 1000 for i in range(len(seed["curve"]))]
-                by_examples.plot(examples, seed["curve"], color=color, linewidth=1.2)
-                by_time.plot(seed["cpu_seconds"], seed["curve"], color=color, linewidth=1.2)
-        by_examples.set(title=name, xlabel="thousands of examples seen", ylim=(0, 102))
-        by_time.set(xlabel="CPU seconds of training")
-        for axes in (by_examples, by_time):
-            axes.axhline(GOAL, color="black", linewidth=0.5, linestyle=":")
-    figure.supylabel("held-out accuracy, %")
-    figure.savefig(path, dpi=80)
+def draw_picture(results: Results, path: Path) -> None:
+    """Accuracy by the trail's length, and by T. A line is the mean of the seeds, and its band is their range."""
+    figure = Figure(figsize=(11, 4.4), layout="constrained")
+    by_hops, by_T = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
+
+    def draw(axes: Any, xs: Sequence[int], ys: list[list[float]], **style: Any) -> None:
+        axes.plot(xs, list(map(statistics.fmean, ys)), marker="o", markersize=4, **style)
+        axes.fill_between(xs, list(map(min, ys)), list(map(max, ys)), color=style["color"], alpha=0.12, linewidth=0)
+
+    for number, name in enumerate(MODES):
+        seeds, T = results[name], results[name][0]["best_T"]
+        style = {"color": f"C{number}", "linestyle": "-" if T else "--", "zorder": 9 - number}
+        label = f"{name} (T = {T})" if T else name
+        draw(by_hops, HOPS, [[figure_of(seed, [length]) for seed in seeds] for length in HOPS], label=label, **style)
+        if T:
+            draw(by_T, TRIED_T, [[figure_of(seed, TRAINED_HOPS[1:], t) for seed in seeds] for t in TRIED_T], **style)
+    by_hops.axvspan(max(TRAINED_HOPS) + 1, max(HOPS) + 1, color="0.93", zorder=0)
+    by_hops.text(statistics.fmean(LONGER_HOPS), 4, "never trained on", ha="center")
+    by_hops.set(
+        xlabel="hops in the trail", ylabel="accuracy, %", xticks=HOPS, xlim=(-0.4, max(HOPS) + 1), ylim=(0, 103)
+    )
+    by_T.set(xlabel="latent steps T when answering, on trails of 1 to 8 hops", xticks=TRIED_T)
+    for axes in (by_hops, by_T):
+        axes.axhline(100 / len(SHAPES), color="black", linewidth=0.7, linestyle=":")
+    by_T.text(max(TRIED_T), 100 / len(SHAPES) - 5, "guessing", ha="right")
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(path, dpi=90)

@@ -1,10 +1,11 @@
-"""The runs of ablate.py: each is scored as it trains, and stopped once it has learned or has stopped improving."""
+"""The runs of ablate.py: each is scored as it trains, and stopped once it has learned or has had all its steps."""
 
-import itertools
 import json
 import math
 import os
+import re
 import shutil
+import statistics
 import subprocess
 import sys
 import threading
@@ -12,12 +13,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from common.errors import UserError
-from common.files import ROOT, write_json
+from common.files import ROOT, replacing, write_json
 from common.latest import KEPT
 from common.records import json_lines
+from config import PRESETS
 from evaluation import benchmarks
 from evaluation.answering import Answerer
 from evaluation.predictions import judge
@@ -25,38 +27,49 @@ from evaluation.prompts import make_prompts
 from runs import SavedModel
 from toy import scenes
 
-# Each mode has its learning rate tuned. A variant changes one setting of ReGuLaR, and takes its rate.
+# Each mode has its learning rate tuned. A variant gives one of ReGuLaR's loss weights the paper's value.
+REGULAR, SHORT_FIRST = "ReGuLaR", "plain fine-tuning, short trails first"
 MODES = {
+    REGULAR: "",
+    "the paper's recipe": "--assign sample --no-vary-latent-steps --lambda-rel 1 --lambda-attn 0.1",
     "no ReGFormer": "--lambda-rel 0 --lambda-attn 0",
     "text rationale": "--mode text",
     "plain fine-tuning": "--mode sft",
-    "the paper's recipe": "--assign sample --no-vary-latent-steps",
-    "ReGuLaR": "",
+    SHORT_FIRST: "--mode sft",  # for a third of its steps it gets only the SHORT questions
 }
-VARIANTS = {"λ_rel = 1": "--lambda-rel 1", "λ_attn = 1": "--lambda-attn 1"}
-INTERVENED = ("ReGuLaR", "the paper's recipe", "no ReGFormer")
-OTHER_T = (1, 2, 8, 16)
-FIRST_RATE = 7.5e-4
+VARIANTS = {"λ_rel = 1": "--lambda-rel 1", "λ_attn = 0.1": "--lambda-attn 0.1"}
+SHORT = [scenes.kind_of(hops) for hops in range(3)]
+TOY = PRESETS["toy"]
+ALLOWANCE = 10, 3  # times the steps that ReGuLaR needs: for a baseline on seed 0, and on the other seeds
 EVERY = 100  # optimiser steps between scores
 GOAL, LEARNED = 95, 99  # held-out accuracy: the one that runs race to, and the one at which they stop
-PATIENCE = 2000  # optimiser steps without gaining a point
-NEW_TOKENS = 48  # enough for the text baseline's three facts
+TRIED_T = (1, 2, 4, 6, 8, 10, 13, 16)
+NEW_TOKENS = 160  # the text baseline takes about 100 for the longest trail
 
-Curve = list[float]  # held-out accuracy after EVERY, 2 EVERY, ... optimiser steps
+Curve = dict[int, float]  # held-out accuracy by optimiser step
+
+
+class Trial(NamedTuple):
+    name: str  # of a mode or a variant
+    rate: float
+    seed: int
+    steps: int  # the length of its schedule
 
 
 def steps_to_goal(curve: Curve) -> float:
-    return next((EVERY * (i + 1) for i, accuracy in enumerate(curve) if accuracy >= GOAL), math.inf)
+    return next((step for step, accuracy in curve.items() if accuracy >= GOAL), math.inf)
 
 
-def ending(curve: Curve, limit: float) -> str | None:
-    """Why a run with this curve is over, if it is."""
-    earlier, recent = curve[: -PATIENCE // EVERY], curve[-PATIENCE // EVERY :]
-    if len(curve) > 1 and min(curve[-2:]) >= LEARNED:
-        return "learned"
-    if earlier and max(recent) < max(earlier) + 1:
-        return "stopped improving"
-    return "out of steps" if EVERY * (len(curve) + 1) > limit else None
+def is_over(curve: Curve, steps: int, to_beat: float) -> bool:
+    """A run ends when it has learned, has had its steps, or can no longer reach the goal before step `to_beat`."""
+    last_two, next_step = list(curve.values())[-2:], max(curve, default=0) + EVERY
+    has_learned = len(last_two) == 2 and min(last_two) >= LEARNED
+    return has_learned or next_step > steps or to_beat < next_step <= steps_to_goal(curve)
+
+
+def rank(curve: Curve) -> tuple[float, float]:
+    """Sooner at the goal is better. Of two that are level, the better is the one whose last scores are higher."""
+    return steps_to_goal(curve), -statistics.fmean(list(curve.values())[-3:])
 
 
 @contextmanager
@@ -86,96 +99,122 @@ def output_of(log: Path, script: str, *flags: object) -> str:
     return output
 
 
-def train_flags(folder: Path) -> list[object]:
-    resume = ["--resume"] if (folder / "run.json").exists() else []
-    return ["--preset", "toy", "--workers", 0, "--out", folder, *resume]
+def train_flags(folder: Path, seed: int, steps: int) -> list[object]:
+    """However long a run is, its learning rate rises for as many steps as in the toy preset."""
+    flags = ["--preset", "toy", "--workers", 0, "--eval-every", 0, "--seed", seed, "--out", folder]
+    flags += ["--steps", steps, "--warmup", min(1, TOY["warmup"] * TOY["steps"] / steps)]
+    return [*flags, "--resume"] if (folder / "run.json").exists() else flags
 
 
 class Study:
-    def __init__(self, folder: Path, steps: int) -> None:
-        self.folder, self.steps = folder, steps
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self.scoring = threading.Lock()  # transformers cannot load two models at once
+
+    def inputs(self, seed: int) -> Path:
+        return self.folder / f"inputs-{seed}" / "toy-inputs"
 
     def prepare(self, seed: int) -> None:
         """A seed's scenes and pretrained backbone, which all its runs share."""
-        folder = self.folder / f"inputs-{seed}"
-        output_of(Path(f"{folder}.log"), "train.py", *train_flags(folder), "--seed", seed, "--steps", 1)
-        scenes.write_test(self.folder / f"test-{seed}" / "examples.jsonl", seed)
+        inputs = self.inputs(seed)
+        output_of(Path(f"{inputs.parent}.log"), "train.py", *train_flags(inputs.parent, seed, steps=1))
+        if not (inputs / "short.jsonl").exists():
+            scenes.write_test(inputs / "test" / "examples.jsonl", seed)
+            short = [record for record in json_lines(inputs / "examples.jsonl") if record["kind"] in SHORT]
+            with replacing(inputs / "short.jsonl") as file:
+                file.writelines(json.dumps(record) + "\n" for record in short)
 
-    def folder_of(self, name: str, rate: float, seed: int) -> Path:
-        words = [flag.lstrip("-") for flag in (MODES | VARIANTS)[name].split()]
-        return self.folder / "-".join([*words, f"lr-{rate:g}-seed-{seed}"])
+    def folder_of(self, trial: Trial) -> Path:
+        name = re.sub(r"[^a-z0-9.]+", "-", trial.name.lower().replace("λ", "lambda"))
+        return self.folder / f"{name}-lr-{trial.rate:g}-seed-{trial.seed}"
 
-    def accuracy(self, model: Path) -> float:
-        """On the run's held-out examples, as eval.py would give it, but without its seconds of starting up."""
+    def answer(self, model: Path, examples: Path, T: int | None = None) -> list[tuple[str, bool, int]]:
+        """Each question's kind, verdict and generated tokens. It is eval.py's path, without its seconds of start-up."""
         with self.scoring:
-            answerer = Answerer(SavedModel(str(model)), batch_size=256, max_new_tokens=NEW_TOKENS)
-            questions = benchmarks.read("examples", model / "held_out.jsonl", images=False)
+            saved = SavedModel(str(model))
+            longest = NEW_TOKENS if saved.config.mode == "text" else 3
+            answerer = Answerer(saved, batch_size=256, max_new_tokens=longest, T=T, probe=False)
+            questions = benchmarks.read("examples", examples, images=False)
             replies = answerer.replies(make_prompts(questions, answerer.prompter, answerer.T))
-            right = [judge(question, reply.text)["right"] for question, reply in zip(questions, replies, strict=True)]
-        return 100 * sum(right) / len(right)
+            pairs = zip(questions, replies, strict=True)
+            return [(q.subsets[0], judge(q, reply.text)["right"], reply.new_tokens) for q, reply in pairs]
 
-    def learn(self, name: str, rate: float, seed: int, to_beat: float = math.inf) -> Curve:
-        """Train, or go on training. A run that has not reached the goal in `to_beat` steps is given up."""
-        folder, inputs = self.folder_of(name, rate, seed), self.folder / f"inputs-{seed}" / "toy-inputs"
+    def learn(self, trial: Trial, to_beat: float = math.inf) -> Curve:
+        """Train, or go on training, and score the model every EVERY steps."""
+        folder, inputs = self.folder_of(trial), self.inputs(trial.seed)
         saved, log = folder / "curve.json", Path(f"{folder}.log")
-        curve: Curve = json.loads(saved.read_bytes()) if saved.exists() else []
-
-        def is_over() -> bool:
-            is_ahead = steps_to_goal(curve) < to_beat
-            return ending(curve, self.steps if is_ahead else min(self.steps, to_beat)) is not None
-
-        if is_over():
+        curve: Curve = dict(json.loads(saved.read_bytes())) if saved.exists() else {}
+        if is_over(curve, trial.steps, to_beat):
             return curve
-        flags = [*train_flags(folder), "--model", inputs / "model", "--data", inputs / "examples.jsonl", "--seed", seed]
-        flags += ["--lr", rate, "--steps", self.steps, "--keep-every", EVERY, "--eval-every", 0]
-        with started(log, "train.py", *flags, *(MODES | VARIANTS)[name].split()) as process:
-            while not is_over():
-                model = folder / KEPT / f"step-{EVERY * (len(curve) + 1)}"
-                while process.poll() is None and not model.exists():
+
+        model, before = inputs / "model", steps_on_short_trails(trial)
+        flags = ["--lr", trial.rate, *(MODES | VARIANTS)[trial.name].split()]
+        if before:
+            first = Path(f"{folder}-short")
+            data = "--model", model, "--data", inputs / "short.jsonl"
+            output_of(log, "train.py", *train_flags(first, trial.seed, before), *data, *flags)
+            model = first
+        flags += ["--model", model, "--data", inputs / "examples.jsonl", "--keep-every", EVERY]
+        with started(log, "train.py", *train_flags(folder, trial.seed, trial.steps - before), *flags) as process:
+            while not is_over(curve, trial.steps, to_beat):
+                step = max(curve, default=before) + EVERY
+                kept = self.kept(trial, step)
+                while process.poll() is None and not kept.exists():
                     time.sleep(0.2)
-                if not model.exists():
+                if not kept.exists():
                     raise failure(log)
-                curve.append(self.accuracy(model))
-                write_json(saved, curve)
-                shutil.rmtree(folder / KEPT / f"step-{EVERY * (len(curve) - 1)}", ignore_errors=True)
+                curve[step] = 100 * statistics.fmean(
+                    right for _, right, _ in self.answer(kept, kept / "held_out.jsonl")
+                )
+                write_json(saved, list(curve.items()))
+                shutil.rmtree(self.kept(trial, step - EVERY), ignore_errors=True)
         return curve
 
-    def tune(self, name: str) -> dict[float, Curve]:
+    def kept(self, trial: Trial, step: int) -> Path:
+        return self.folder_of(trial) / KEPT / f"step-{step - steps_on_short_trails(trial)}"
+
+    def allowance(self, regular: Trial) -> int:
+        """A baseline's steps, on the seed of this run of ReGuLaR."""
+        needed = min(steps_to_goal(self.learn(regular)), regular.steps)
+        return int(needed) * ALLOWANCE[regular.seed > 0]
+
+    def tune(self, name: str, steps: int) -> dict[float, Curve]:
         """On seed 0, double or halve the learning rate until the best has a worse one on each side. Best first."""
         tried: dict[float, Curve] = {}
-        rate = FIRST_RATE
+        rate = TOY["lr"]
         while True:
-            tried[rate] = self.learn(name, rate, 0, min(map(steps_to_goal, tried.values()), default=math.inf))
+            to_beat = min(map(steps_to_goal, tried.values()), default=math.inf)
+            tried[rate] = self.learn(Trial(name, rate, 0, steps), to_beat)
             ranked = sorted(tried, key=lambda rate: rank(tried[rate]))
-            untried = [rate for rate in (2 * ranked[0], ranked[0] / 2) if rate not in tried]
+            untried = [rate for rate in (ranked[0] / 2, 2 * ranked[0]) if rate not in tried]
             if not untried:
                 return {rate: tried[rate] for rate in ranked}
             rate = untried[0]
 
-    def score(self, name: str, rate: float, seed: int) -> dict[str, Any]:
-        """A run's curve, and eval.py's figures on new scenes for its last model, by condition such as "4 swap"."""
-        curve, folder = self.learn(name, rate, seed), self.folder_of(name, rate, seed)
+    def score(self, trial: Trial) -> dict[str, Any]:
+        """A run's curve, and its last model's figures on new scenes: by T and kind, and under each intervention."""
+        curve, folder = self.learn(trial), self.folder_of(trial)
+        model, test = self.kept(trial, max(curve)), self.inputs(trial.seed) / "test" / "examples.jsonl"
         if not (folder / "scores.json").exists():
-            calls: list[list[object]] = [[]]
-            if name in INTERVENED:
-                calls = [["--intervene", "all"], ["--latent-steps", *OTHER_T]]
-            flags: list[object] = ["--checkpoint", folder / KEPT / f"step-{EVERY * len(curve)}", "--json"]
-            flags += ["--data", self.folder / f"test-{seed}" / "examples.jsonl", "--out", folder / "predictions"]
-            flags += ["--batch-size", 200, "--max-new-tokens", NEW_TOKENS]
-            printed = [json.loads(output_of(folder / "eval.log", "eval.py", *flags, *call)) for call in calls]
-            rows = [row for result in printed for row in result.get("conditions", [result])]
-            write_json(folder / "scores.json", {f"{row['latent_steps']} {row['intervene']}": row for row in rows})
-        spent = list(itertools.accumulate(record["cpu_seconds"] for record in json_lines(folder / "metrics.jsonl")))
-        return {
-            "rate": rate,
-            "curve": curve,
-            "cpu_seconds": spent[EVERY - 1 :: EVERY][: len(curve)],
-            "ending": ending(curve, self.steps),
-            "conditions": json.loads((folder / "scores.json").read_bytes()),
-        }
+            config = SavedModel(str(model)).config
+            by_T = {T: by_kind(self.answer(model, test, T)) for T in (TRIED_T if config.latent_steps else [0])}
+            scores = {"by_T": by_T, "best_T": config.most_latent_steps}
+            if config.latent_steps:
+                flags = ["--checkpoint", model, "--intervene", "all", "--out", folder / "predictions", "--json"]
+                printed = output_of(folder / "eval.log", "eval.py", *flags, "--batch-size", 256, "--max-new-tokens", 3)
+                scores["interventions"] = {row["intervene"]: row for row in json.loads(printed)["conditions"]}
+            write_json(folder / "scores.json", scores)
+        return {"trial": trial, "curve": curve} | json.loads((folder / "scores.json").read_bytes())
 
 
-def rank(curve: Curve) -> tuple[float, float]:
-    """Sooner at the goal is better; of runs that never reach it, the one that came nearer."""
-    return steps_to_goal(curve), -min(GOAL, max(curve))
+def steps_on_short_trails(trial: Trial) -> int:
+    return trial.steps // (3 * EVERY) * EVERY if trial.name == SHORT_FIRST else 0
+
+
+def by_kind(answers: list[tuple[str, bool, int]]) -> dict[str, dict[str, float]]:
+    """For each kind of question, the accuracy and the mean number of generated tokens."""
+    figures = {}
+    for kind in {kind for kind, *_ in answers}:
+        right, tokens = zip(*(answer[1:] for answer in answers if answer[0] == kind), strict=True)
+        figures[kind] = {"accuracy": 100 * statistics.fmean(right), "tokens": statistics.fmean(tokens)}
+    return figures

@@ -25,7 +25,7 @@ COLORS = {"red": "#d22", "green": "#193", "blue": "#24e", "orange": "#f80", "pur
 MOVES = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}  # in rows and columns
 RELATIONS = {"left": "left of", "right": "right of", "up": "above", "down": "below"}  # of the next cell to this one
 TRAINED_HOPS, LONGER_HOPS = tuple(range(9)), (10, 12)
-SCENES, TEST_SCENES = 8000, 200
+SCENES, TEST_SCENES = 8000, 100
 
 Question = dict[str, Any]  # the fields of an example, apart from its id and its image
 
@@ -151,6 +151,6 @@ def write_examples(path: Path, seed: int) -> None:
 
 
 def write_test(path: Path, seed: int) -> None:
-    """New scenes. Some have a trail that is longer than any in training."""
+    """New scenes, half of which also ask about trails that are longer than any in training."""
     rng = random.Random(f"test {seed}")
     write(path, (make_scene(rng, hops) for hops in [(), LONGER_HOPS] * TEST_SCENES))
