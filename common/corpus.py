@@ -25,9 +25,9 @@ from common.foreign import advice_on_file, advice_on_folder
 from common.images import ImageFile, describe_image, open_image
 from common.photos import stack, thumbnail
 from common.progress import progress
+from common.records import MAX_LINE_BYTES
 from data import Example
 
-MAX_LINE_BYTES = 4_000_000
 MAX_REPORTED = 10  # bad lines
 
 

@@ -3,8 +3,14 @@
 import shlex
 from pathlib import Path
 
-# As COCO and CVAT lay them out; Roboflow, with its splits or one of them; Label Studio
-COCO_FILES = ("annotations/instances*.json", "*/_annotations.coco.json", "_annotations.coco.json", "result.json")
+COCO_FILES = (
+    "annotations/instances*.json",  # COCO and CVAT
+    "*/_annotations.coco.json",  # Roboflow, with its splits or one of them
+    "_annotations.coco.json",
+    "result.json",  # Label Studio
+    "labels.json",  # FiftyOne
+    "*/labels.json",
+)
 
 
 def converting(what: str, *words: object) -> str:

@@ -1,18 +1,22 @@
 """Opening an image file as a viewer shows it."""
 
 import os
+import re
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
+from pillow_heif import register_heif_opener
 
 from common.errors import UserError, blaming
 from common.files import digest, stamp
 
-MAX_PIXELS = 80_000_000
+MAX_PIXELS = 120_000_000  # room for a phone's 108 megapixels
 MAX_ASPECT = 200  # Qwen's processor takes no thinner image
 MAX_IMAGES = 16  # an example's
 TURNS = {  # what each EXIF orientation asks of a viewer
@@ -24,6 +28,9 @@ TURNS = {  # what each EXIF orientation asks of a viewer
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
+register_heif_opener()  # an iPhone's photos
+Image.MAX_IMAGE_PIXELS = None  # check_size takes the place of Pillow's own limit, which is lower
 
 
 class ImageFile(NamedTuple):
@@ -64,11 +71,21 @@ def to_eight_bits(image: Image.Image, path: object) -> Image.Image:
     return Image.fromarray((values / white * 255).round().astype(np.uint8))
 
 
-def open_image(path: Path | BytesIO) -> Image.Image:
+@contextmanager
+def stored_image(path: Path | BytesIO) -> Iterator[Image.Image]:
+    """The image before it is decoded or turned. Whatever goes wrong with it is reported under its path."""
     if isinstance(path, Path) and not os.path.exists(path):
+        if address := re.search(r"\b(https?:/|s3:/|gs:/|data:image/).*", path.as_posix()):
+            raise UserError(f"{address[0]:.100}: a URL; save the image as a file, and give that file's path")
         hint = "; write its path with / and not with \\" if "\\" in str(path) else ""
-        raise UserError(f"{path}: no such image{hint}")
+        raise UserError(f"{path!s:.500}: no such image{hint}")
     with blaming(f"{path}: not a readable image"), Image.open(path) as stored:
+        check_size(path, stored.size)
+        yield stored
+
+
+def open_image(path: Path | BytesIO) -> Image.Image:
+    with stored_image(path) as stored:
         return as_shown(stored, path)
 
 

@@ -5,7 +5,9 @@ import codecs
 import csv
 import json
 import re
+import sys
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,8 @@ import ijson
 from common.errors import UserError
 
 MAX_CELL = 200_000_000  # characters; a cell may hold an image
+MAX_LINE_BYTES = 4_000_000  # of JSON Lines
+IMAGE_FIELDS = ("image", "images", "image_path", "image_paths")
 
 
 class Row(dict[str, Any]):
@@ -34,6 +38,26 @@ class Row(dict[str, Any]):
             raise UserError(f'{self.where}: "{key}" must be text that is not empty, not {value!r:.60}')
         return str(value).strip().replace("\r\n", "\n")
 
+    def number(self, key: str) -> float:
+        """It may be written as text. One that is absent or empty is 0."""
+        try:
+            return float(self.get(key) or 0)
+        except (TypeError, ValueError):
+            raise UserError(f'{self.where}: "{key}" must be a number, not {self[key]!r:.60}') from None
+
+
+def image_names(row: Row) -> list[str]:
+    """The paths of a record's images, under any of the usual names for that field."""
+    names: list[str] = []
+    for key in (key for key in row if key.lower() in IMAGE_FIELDS and row[key] not in (None, "", [])):
+        listed = row[key] if isinstance(row[key], list) else [row[key]]
+        if not all(isinstance(name, str) for name in listed):
+            raise UserError(f'{row.where}: "{key}" must be a path or a list of paths, not {row[key]!r:.60}')
+        if names and listed != names:
+            raise UserError(f'{row.where}: "{key}" and another of its fields name different images; keep one')
+        names = listed
+    return names
+
 
 def items(row: Row, column: str) -> list[str]:
     """A cell in brackets is a list."""
@@ -44,11 +68,13 @@ def items(row: Row, column: str) -> list[str]:
         raise UserError(f'{row.where}: "{column}" is in brackets, but is not a list of quoted texts') from None
 
 
-def lines(path: Path) -> Iterator[str]:
+def lines(path: Path, most_bytes: int = sys.maxsize - 1) -> Iterator[str]:
     with path.open(encoding="utf-8", errors="surrogateescape", newline="") as file:  # so that the line can be named
-        for number, line in enumerate(file, 1):
+        for number, line in enumerate(iter(lambda: file.readline(most_bytes + 1), ""), 1):
             if not line.isascii() and re.search("[\udc80-\udcff]", line):
                 raise UserError(f"{path}, line {number}: not UTF-8 text; save the file as UTF-8")
+            if len(line.encode()) > most_bytes:
+                raise UserError(f"{path}, line {number}: longer than the limit of {most_bytes:,} bytes")
             yield line.removeprefix("\ufeff")
 
 
@@ -61,7 +87,7 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def json_lines(path: Path) -> Iterator[Row]:
-    for number, line in enumerate(lines(path), 1):
+    for number, line in enumerate(lines(path, MAX_LINE_BYTES), 1):
         if line.strip():
             try:
                 fields = json.loads(line, object_pairs_hook=without_repeats)
@@ -112,7 +138,18 @@ def streamed(path: Path, parse: Callable[..., Iterator[Any]], prefix: str) -> It
         try:
             yield from parse(file, prefix, use_float=True)
         except (ijson.JSONError, UnicodeDecodeError) as error:
-            raise UserError(f"{path}: broken JSON ({str(error).splitlines()[0]:.80})") from None
+            cause = str(error).splitlines()[0]
+            raise UserError(f"{path}, line {broken_line(path)}: broken JSON ({cause:.80})") from None
+
+
+def broken_line(path: Path) -> int:
+    """ijson does not say where it failed, so it gets the file again, a line at a time."""
+    parser, number = ijson.items_coro(ijson.sendable_list(), "a key that nothing has", use_float=True), 1
+    with suppress(ijson.JSONError, StopIteration):
+        for line in lines(path):
+            parser.send(line.encode())
+            number += line.endswith("\n")
+    return number
 
 
 def json_list(path: Path, key: str = "") -> Iterator[Any]:
@@ -124,5 +161,13 @@ def json_dict(path: Path) -> Iterator[tuple[str, Any]]:
     return streamed(path, ijson.kvitems, "")
 
 
-def json_rows(path: Path) -> Iterator[Row]:
-    return (Row(f"{path}, record {number}", fields) for number, fields in enumerate(json_list(path), 1))
+def json_rows(path: Path, key: str = "") -> Iterator[Row]:
+    where = f'{path}, "{key}", record' if key else f"{path}, record"
+    return (Row(f"{where} {number}", fields) for number, fields in enumerate(json_list(path, key), 1))
+
+
+def json_records(path: Path) -> Iterator[Row]:
+    """From one JSON list or from JSON Lines. People give both either name, so the first character decides."""
+    with path.open("rb") as file:
+        is_list = file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
+    return json_rows(path) if is_list else json_lines(path)

@@ -21,8 +21,9 @@ from common.examples import BY_LETTER, FORMAT, text_of, with_options
 from common.files import cache_folder, replacing
 from common.images import ImageFile
 from common.latest import read_record
+from common.links import Links
 from common.progress import progress
-from common.records import Row, items, json_dict, json_lines, json_rows, parquet, table
+from common.records import Row, image_names, items, json_dict, json_lines, json_records, json_rows, parquet, table
 from data import Example
 from evaluation.choices import options_in
 from evaluation.words import normalize
@@ -30,7 +31,7 @@ from evaluation.words import normalize
 
 @dataclass
 class Question:
-    id: str  # the benchmark's own
+    id: str | int  # the benchmark's own
     where: str
     text: str
     answer: str
@@ -49,7 +50,7 @@ class Question:
 
     @property
     def key(self) -> str:
-        return f"{self.part}/{self.id}" if self.part else self.id
+        return f"{self.part}/{self.id}" if self.part else str(self.id)
 
 
 def choice(
@@ -210,8 +211,12 @@ def format_of(path: Path) -> int:
 def examples(path: Path, images: bool) -> Iterator[Question]:
     format = format_of(path)
     checked = corpus.Corpus(path, format) if images else None  # the full check, with boxes against their images
-    for i, (line, e) in enumerate(corpus.read_examples(path, format)):
-        files, unit = [path.parent / name for name in e.images], "".join(e.images[:1])
+    listed, links = list(corpus.read_examples(path, format)), Links()
+    names = [[*e.images[:1], *(f"photo {photo}" for photo in e.photos)] for _, e in listed]
+    for of_one_photo in names:  # questions about copies of one photo are not independent
+        links.join(of_one_photo)
+    for i, (line, e) in enumerate(listed):
+        files, unit = [path.parent / name for name in e.images], links.root(names[i][0]) if names[i] else ""
         question = Question(e.id, f"{path}, line {line}", e.question, e.answer, files, unit=unit, example=e)
         question.subsets = (e.kind,) if e.kind else ()
         options, answer = options_in(e.question), " ".join(normalize(e.answer))
@@ -224,17 +229,14 @@ def examples(path: Path, images: bool) -> Iterator[Question]:
 def unlabelled(path: Path) -> list[Question]:
     """For infer.py --questions. A line must name its images, so that a misspelt field cannot drop them unseen."""
     questions = []
-    for number, row in enumerate(json_lines(path), 1):
-        names = row["image"] if "image" in row and "images" not in row else row["images"]
-        names = [names] if isinstance(names, str) else names
-        if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
-            raise UserError(f'{row.where}: "images" must be a list of paths, not {names!r:.60}')
-        id = row.text("id") if "id" in row else str(number)
+    for number, row in enumerate(json_records(path), 1):
+        if "images" not in row and "image" not in row:
+            raise UserError(f'{row.where}: no "images" among its fields {list(row)!r:.200}')
+        id = row.get("id", str(number))  # it comes back as it was given, so that 7 does not become "7"
+        text_of(id, f'{row.where}: "id"')
         text = text_of(row["question"], f'{row.where}: "question"')
-        questions.append(Question(id, row.where, text, "", [path.parent / name for name in names]))
-    if not questions:
-        raise UserError(f"{path}: holds no question")
-    return questions
+        questions.append(Question(id, row.where, text, "", [path.parent / name for name in image_names(row)]))
+    return distinct(questions, path)
 
 
 class Benchmark(NamedTuple):
@@ -269,9 +271,13 @@ def download(name: str) -> Path:
 
 
 def read(name: str, place: Path, images: bool) -> list[Question]:
-    benchmark = BENCHMARKS[name]
+    return distinct(BENCHMARKS[name].read(place, images), place)
+
+
+def distinct(found: Iterable[Question], place: Path) -> list[Question]:
+    """There must be some questions, each with an id of its own."""
     questions: dict[str, Question] = {}
-    for question in benchmark.read(place, images):
+    for question in found:
         if (first := questions.setdefault(question.key, question)) is not question:
             raise UserError(f"{question.where}: the id {question.id!r} is also at {first.where}")
     if not questions:

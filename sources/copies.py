@@ -16,7 +16,7 @@ from common.photos import stack, thumbnail
 from common.progress import progress
 from common.records import items, parquet, table
 
-SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
+SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".heic", ".heif", ".avif"}
 
 
 def stored_images(path: Path) -> Iterator[Path | BytesIO]:

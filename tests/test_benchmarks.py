@@ -278,3 +278,43 @@ def test_the_real_seed_and_blink_records_read():
     (seed,), blink = (benchmarks.read(name, REAL / name, images=True) for name in ("seed2plus", "blink"))
     assert (seed.options["D"], seed.answer, seed.subsets) == ("8,950", "D", ("chart",))
     assert (len(blink), sum(len(q.images) for q in blink)) == (36, 60)
+
+
+def test_examples_about_one_photo_are_one_unit(tmp_path):
+    shown = [
+        ("a", ["p"]),
+        ("b", ["q"]),
+        ("c", ["q", "p"]),
+        ("a", []),
+        ("d", []),
+        ("", ["chat"]),
+        ("", ["chat"]),
+        ("", []),
+    ]
+    records = [
+        {"id": id, "images": [image] if image else [], "question": "?", "answer": "a", "photos": photos}
+        for id, (image, photos) in enumerate(shown)
+    ]
+    units = [q.unit for q in benchmarks.read("examples", write_lines(tmp_path / "e.jsonl", records), images=False)]
+    assert [units.index(unit) for unit in units] == [0, 0, 0, 0, 4, 5, 5, 7]
+
+
+def test_questions_for_infer_keep_their_ids_and_images(tmp_path):
+    records = [{"id": 7, "image": "a.png", "images": []}, {"id": "007", "images": [], "image_path": "b.png"}]
+    file = write_lines(tmp_path / "q.jsonl", [record | {"question": "?"} for record in records])
+    expected = [(7, [tmp_path / "a.png"]), ("007", [tmp_path / "b.png"])]
+    assert [(question.id, question.images) for question in benchmarks.unlabelled(file)] == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"id": "7"}, "the id '7' is also at .*line 1"),
+        ({"image": "b.png"}, "name different images"),
+        ({"question": "x" * 4_000_000}, "longer than the limit of 4,000,000 bytes"),
+    ],
+)
+def test_a_question_for_infer_that_is_ambiguous_or_too_long_is_refused(tmp_path, fields, cause):
+    record = {"question": "?", "images": ["a.png"]}
+    with pytest.raises(UserError, match=f"line 2: .*{cause}"):
+        benchmarks.unlabelled(write_lines(tmp_path / "q.jsonl", [record | {"id": 7}, record | fields]))

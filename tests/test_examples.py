@@ -14,7 +14,7 @@ from common import corpus
 from common.corpus import Corpus
 from common.errors import UserError
 from common.examples import parse_example
-from common.images import open_image
+from common.images import open_image, stored_image
 from data import named
 from tests.fixtures import make_loader, photo, split, write_lines
 
@@ -164,8 +164,22 @@ def test_a_cut_off_or_oversized_image_is_found_by_the_check(file):
     image.write_bytes(image.read_bytes()[:-2000])
     with pytest.raises(UserError, match="line 1: .*truncated"):
         Corpus(file)
-    Image.new("1", (9000, 9000)).save(image)
-    with pytest.raises(UserError, match="line 1: .*limit is 80,000,000"):
+    Image.new("1", (16_320, 12_240)).save(image)  # past Pillow's own limit too
+    with pytest.raises(UserError, match="line 1: .*16320 x 12240 pixels; the limit is 120,000,000"):
+        Corpus(file)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_phones_108_megapixels_are_within_the_limit(tmp_path):
+    Image.new("1", (12_032, 9024)).save(tmp_path / "x.tif", compression="packbits")
+    with stored_image(tmp_path / "x.tif") as image:
+        assert image.size == (12_032, 9024)
+
+
+@pytest.mark.parametrize("address", ["https://example.org/a.jpg", "data:image/png;base64," + "A" * 9000], ids=len)
+def test_a_url_is_told_to_be_a_file(file, address):
+    write_lines(file, [EXAMPLE | {"images": [address]}])
+    with pytest.raises(UserError, match=r"line 1: (https|data):\S{1,100}: a URL; save the image as a file"):
         Corpus(file)
 
 
@@ -216,15 +230,16 @@ def test_copied_examples_read_the_same_from_another_folder(examples, tmp_path):
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_exif_rotation_gives_the_upright_image(tmp_path, orientation):
+@pytest.mark.parametrize("name", ["x.jpg", "x.heic"])
+def test_exif_rotation_gives_the_upright_image(tmp_path, orientation, name):
     upright = np.zeros((40, 60), dtype=np.uint8)
     upright[:10, :20] = 255
     turned = upright.T if orientation > 4 else upright
     down, right = {2: (1, -1), 3: (-1, -1), 4: (-1, 1), 6: (-1, 1), 7: (-1, -1), 8: (1, -1)}.get(orientation, (1, 1))
     exif = Image.Exif()
     exif[0x0112] = orientation
-    Image.fromarray(turned[::down, ::right]).save(tmp_path / "x.jpg", exif=exif, quality=95)
-    assert np.array_equal(np.asarray(open_image(tmp_path / "x.jpg"))[..., 0] > 128, upright > 128)
+    Image.fromarray(turned[::down, ::right]).save(tmp_path / name, exif=exif.tobytes(), quality=95)
+    assert np.array_equal(np.asarray(open_image(tmp_path / name))[..., 0] > 128, upright > 128)
 
 
 @pytest.mark.parametrize(
