@@ -16,11 +16,10 @@ from typing import Any
 
 from common.errors import UserError, run_command
 from common.outputs import check_text, save_picture
-from config import Config, whole_number
+from config import Config, Once, whole_number
 from sources import mix
 from sources.convert import SOURCES, convert, from_templates
-from sources.scene import Job
-from sources.templates import PER_SCENE
+from sources.scene import MAX_TEXT_BYTES, PER_SCENE, Job
 from toy import scenes
 
 
@@ -34,13 +33,15 @@ def check_out(out: Path, command: str) -> None:
 
 def convert_source(args: argparse.Namespace) -> None:
     source = SOURCES[args.source]
-    job = Job(args.root.resolve(), source.DOWNLOAD, args.questions and args.questions.resolve(), args.seed)
+    file = args.questions or args.annotations
+    job = Job(args.root.resolve(), source.DOWNLOAD, file and file.resolve(), args.seed)
+    job.per_scene, job.max_text_bytes, job.ignored = args.per_scene or PER_SCENE, args.max_text_bytes, args.ignore or ()
     if bool(args.writer) != bool(args.writer_model):
         raise UserError("--writer and --writer-model go together")
     if args.questions and (args.generate or args.writer):
         raise UserError("--questions is for the source's own questions, not with --generate or --writer")
     by_template = not args.writer and (args.generate or not hasattr(source, "questions"))
-    if args.per_scene and not by_template:
+    if args.per_scene and not by_template and args.source != "coco":
         raise UserError("--per-scene is for questions from templates: give --generate, and no --writer")
     if args.generate and args.writer:
         raise UserError("give --generate or --writer, not both")
@@ -55,7 +56,7 @@ def convert_source(args: argparse.Namespace) -> None:
         writer = Writer(args.writer, args.writer_model, saved, args.writer_jobs)
         asked = writer.write_questions(source.scenes(job), job, args.limit)
     elif by_template:
-        asked = from_templates(source.scenes(job), job, args.seed, args.per_scene or PER_SCENE)
+        asked = from_templates(source.scenes(job), job)
     else:
         asked = source.questions(job)
     with closing(asked):
@@ -109,23 +110,26 @@ def make_parser() -> argparse.ArgumentParser:
         return added.add_argument
 
     for name, source in SOURCES.items():
-        unset = dict.fromkeys(("questions", "generate", "per_scene", "writer", "writer_model"))
+        unset = dict.fromkeys(("questions", "annotations", "generate", "per_scene", "writer", "writer_model", "ignore"))
         add = command(name, str(source.__doc__).split(" (")[0], run=convert_source, source=name, **unset)
-        add("--root", type=Path, required=True, help="the folder that the data set was unpacked into")
+        add("--root", type=Path, action=Once, required=True, help="the folder that the data set was unpacked into")
         add("--out", type=Path, default=f"data/{name}.jsonl", help="the file to write")
         add("--targets", choices=("asked", "all"), default="asked", help="all: every relation that touches an anchor")
         add("--limit", type=whole_number(1), help="stop after this many examples; with --writer, scenes sent")
+        add("--max-text-bytes", type=whole_number(1), default=MAX_TEXT_BYTES, help="drop an example with more text")
+        one_file = {"type": Path, "action": Once, "metavar": "FILE"}
         if name == "coco":
-            add(
-                "--annotations", type=Path, dest="questions", metavar="FILE", help="one file; else all but a test split"
-            )
+            add("--annotations", **one_file, help="one file; else all but a test split")
+        if name == "llava":
+            add("--ignore", action="extend", nargs="+", metavar="FIELD", help="fields that do not change the meaning")
         if name in ("visualcot", "llava"):
-            add("--questions", type=Path, required=name == "llava", help="the file to convert")
+            add("--questions", **one_file, required=name == "llava", help="the file to convert")
         if hasattr(source, "questions") and hasattr(source, "scenes"):
-            add("--questions", type=Path, help="another of the source's question files")
+            add("--questions", **one_file, help="another of the source's question files")
             add("--generate", action="store_true", help="write new questions from the scene graphs, by template")
-        if hasattr(source, "scenes"):
+        if hasattr(source, "scenes") or name == "coco":
             add("--per-scene", type=whole_number(1), help=f"template questions a scene, at most; else {PER_SCENE}")
+        if hasattr(source, "scenes"):
             add("--writer", metavar="URL", help="send images and graphs to this OpenAI-compatible server for questions")
             add("--writer-model", metavar="NAME", help="the model there; its key is read from WRITER_API_KEY")
             add("--writer-jobs", type=whole_number(1), default=8, help="requests at a time")

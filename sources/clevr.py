@@ -47,14 +47,14 @@ def read_scene(job: Job, scene: dict[str, Any]) -> Scene:
 
 def graphs(job: Job) -> Iterator[Scene]:
     for path in job.find("scenes/CLEVR_*_scenes.json"):
-        for scene in json_list(path, "scenes"):
-            with job.record():
+        for number, scene in enumerate(json_list(path, "scenes"), 1):
+            with job.record(f"{path}, scene {number}"):
                 yield read_scene(job, scene)
 
 
 def scenes(job: Job) -> Iterator[Scene]:
     for scene in graphs(job):
-        with job.record():
+        with job.record(f"the scene {scene.id}"):
             size_of(scene.images[0], SIZE)
             yield scene
 
@@ -133,14 +133,14 @@ def spoken(value: object) -> str:
 
 def questions(job: Job) -> Iterator[Asked]:
     found = [job.questions] if job.questions else job.find("questions/CLEVR_*_questions.json")
-    read = progress(graphs(Job(job.root, job.download)), "reading scenes")
+    read = progress(graphs(Job(job.root, job.download, firsts=job.firsts)), "reading scenes")
     packed = {scene.id: pickle.dumps(scene) for scene in read}
     unpack = lru_cache(maxsize=1)(pickle.loads)  # a scene's questions come together
     for path in (path for path in found if "_test_" not in path.name):  # the test split has no answers
-        for question in json_list(path, "questions"):
-            with job.record():
+        for number, question in enumerate(json_list(path, "questions"), 1):
+            with job.record(f"{path}, question {number}"):
                 if (name := question["image_filename"].removesuffix(".png")) not in packed:
-                    raise Drop("no usable scene")
+                    raise Drop("no usable scene", name)
                 scene = unpack(packed[name])
                 size_of(scene.images[0], SIZE)
                 answer, targets = run_program(question["program"], scene)

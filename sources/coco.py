@@ -1,144 +1,182 @@
-"""COCO's instances format (Lin et al., 2014), as COCO ships it and as CVAT, Roboflow and Label Studio export it.
+"""COCO's instances format (Lin et al., 2014), as COCO ships it and as labelling tools export it.
 
-It has boxes but no relations, and not everything in a photo has a box. So a question names every object that it is
-about, and asks only how their boxes lie.
+This file reads the boxes, and leaves out any photo whose boxes may be another's. sources/boxes.py writes the questions.
 """
 
 import math
+import os
 import random
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator
-from itertools import permutations
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple
-
-from PIL import Image
+from typing import NamedTuple
 
 from common.errors import UserError
-from common.examples import objects_in, text_of
+from common.examples import objects_in
 from common.foreign import COCO_FILES
-from common.images import open_image
 from common.progress import progress
-from common.records import json_list
-from data import Object, Triplet
-from sources.options import WHICH_OBJECT
-from sources.scene import TURNED, Asked, Drop, Job, Scene, clip, measure, photo_ids, size_of, tidy_name
-from sources.templates import PER_SCENE, SMALLEST, fits, verb
+from common.records import Row, json_rows
+from data import Object
+from sources.boxes import Photo, write_questions
+from sources.scene import (
+    OUTSIDE,
+    Asked,
+    Drop,
+    Job,
+    Scene,
+    area,
+    clip,
+    in_pixels,
+    path_in,
+    photo_ids,
+    size_of,
+    stated_size,
+    tidy_name,
+)
+from sources.templates import SMALLEST
 
 DOWNLOAD = "https://cocodataset.org"
-MOST_OBJECTS = 12  # of one photo to ask about; the questions grow with the cube of this
 
 
 class Annotation(NamedTuple):
     name: str
-    box: tuple[float, ...] | None  # None for a crowd or a rotated box, which only make their name ambiguous
+    box: tuple[float, ...]
+    area: float  # of its mask, or 0 if the file does not say
+    is_crowd: bool
+    is_rotated: bool
 
 
 def split_of(file: Path) -> str:
     """instances_val2017.json is "val2017", and Roboflow's valid/_annotations.coco.json is "valid"."""
-    return file.parent.name if file.name == "_annotations.coco.json" else file.stem.removeprefix("instances_")
+    is_named_by_folder = file.name in ("_annotations.coco.json", "labels.json")
+    return file.parent.name if is_named_by_folder else file.stem.removeprefix("instances_")
 
 
-def locate(root: Path, file: Path, name: str) -> Path:
-    folders = root / "images" / split_of(file), root / split_of(file), file.parent, root / "images"
-    places = [folder / name.replace("\\", "/") for folder in folders]
-    places.append(file.parent / "images" / PureWindowsPath(name).name)  # Label Studio may give its server's own path
-    if found := next((place for place in places if place.is_file()), None):
-        return found
-    raise Drop("no image")
+def id_of(row: Row, key: str) -> str:
+    """7, 7.0 and "7" are one id."""
+    return str(row[key]).strip().removesuffix(".0")
 
 
-def size_as_annotated(path: Path, stated: tuple[int, int]) -> tuple[int, int]:
-    """A phone's photo may be stored on its side. If the file states the upright size, so are its boxes."""
-    if measure(str(path)) == TURNED and (image := open_image(path)).size == stated:
-        with Image.open(path) as stored:
-            if stored.size != image.size:
-                return stated
-    return size_of(str(path), stated)
+def locate(root: Path, file: Path) -> list[tuple[Row, str]]:
+    """A file's images, with their paths in the one folder that holds the most of them.
+
+    If each image were looked for by itself, a missing one could be taken from another split's folder.
+    """
+    images = list(json_rows(file, "images"))
+    names, split = [image.text("file_name") for image in images], split_of(file)
+    folders = root / "images" / split, root / split, root / "images", root, file.parent, file.parent / "data"
+    layouts = [[path_in(folder, name) for name in names] for folder in folders]
+    # Label Studio may give the paths on its own server.
+    layouts.append([path_in(file.parent / "images", PureWindowsPath(name).name) for name in names])
+    return list(zip(images, max(layouts, key=lambda paths: sum(map(os.path.isfile, set(paths)))), strict=True))
 
 
-def read_annotations(job: Job, file: Path) -> dict[Any, list[Annotation | None]]:
-    """By image. None stands for one that cannot be read, and so might be a second of any name."""
-    names = {}
-    found: dict[Any, list[Annotation | None]] = defaultdict(list)
-    for category in json_list(file, "categories"):
-        with job.record():
-            names[category["id"]] = tidy_name(text_of(category["name"], "a name"))
-    for thing in progress(json_list(file, "annotations"), f"reading {file.name}"):
-        with job.record():
-            of_image = found[thing["image_id"]]
-            of_image.append(None)
-            x, y, width, height = map(float, thing["bbox"])
-            is_vague = thing.get("iscrowd") or dict(thing.get("attributes") or {}).get("rotation")
-            of_image[-1] = Annotation(names[thing["category_id"]], None if is_vague else (x, y, x + width, y + height))
-    return found
+def read_categories(file: Path) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for category in json_rows(file, "categories"):
+        id, name = id_of(category, "id"), tidy_name(category.text("name")) or category.text("name")
+        if names.setdefault(id, name) != name:
+            raise UserError(f'{category.where}: the "id" {id} is both {names[id]!r} and {name!r}; give each its own')
+    return names
 
 
-def certain_objects(annotations: list[Annotation], size: tuple[int, int]) -> dict[str, Object]:
-    """Those that their name alone picks out, and that are large enough to see."""
-    objects = {}
-    for number, (name, whole) in enumerate(annotations):
-        box = clip(whole, size) if whole else None
-        is_unique = sum(fits(name, other.name) for other in annotations) == 1
-        if box and is_unique and (box[2] - box[0]) * (box[3] - box[1]) >= SMALLEST * math.prod(size):
-            objects[str(number)] = Object(name, box)
-    return dict(list(objects.items())[:MOST_OBJECTS])
+def read_annotations(job: Job, file: Path, ids: Counter[str], could_be_video: bool) -> dict[str, list[Annotation]]:
+    """By image. An image with an annotation that cannot be read is left out, since that might be of anything."""
+    names, found, spoiled = read_categories(file), {id: list[Annotation]() for id in ids}, set[str]()
+    only_masks = True
+    for thing in progress(json_rows(file, "annotations"), f"reading {file.name}"):
+        id = id_of(thing, "image_id")
+        if id in spoiled:
+            continue
+        with job.record(thing.where):
+            if id not in ids:
+                raise Drop("an annotation of no image", f'no image has its "image_id", {id:.40}')
+            spoiled.add(id)
+            x, y, width, height = in_pixels(thing["bbox"], "bbox")
+            if min(width, height) < 0:
+                raise UserError(f'"bbox" has a negative width or height: {thing["bbox"]}')
+            if not (name := names.get(id_of(thing, "category_id"))):
+                raise UserError(f'no category has its "category_id", {thing["category_id"]!r:.40}')
+            attributes, is_crowd = Row(thing.where, thing.get("attributes") or {}), bool(thing.number("iscrowd"))
+            if attributes.get("keyframe") is False and not could_be_video:
+                raise Drop("a box that CVAT's track mode copied from another photo", 'its "keyframe" is false')
+            is_rotated = bool(attributes.number("rotation") % 180)
+            found[id].append(
+                Annotation(name, (x, y, x + width, y + height), thing.number("area"), is_crowd, is_rotated)
+            )
+            only_masks &= is_crowd and "occluded" in attributes
+            spoiled.remove(id)
+    if only_masks:  # CVAT, which writes "occluded", marks every mask as a crowd
+        found = {id: [one._replace(is_crowd=False) for one in listed] for id, listed in found.items()}
+    return {id: listed for id, listed in found.items() if id not in spoiled}
 
 
-def is_left(a: Object, b: Object) -> bool:
-    return a.box[2] <= b.box[0]
+def read_photo(image: Row, path: str, annotations: list[Annotation]) -> Photo:
+    size = size_of(path, stated_size(image))
+    if not annotations:
+        raise Drop("a photo with no annotation", "it may not have been labelled yet")
+    if "not_exhaustive_category_ids" in image:
+        raise Drop("a photo in LVIS's format", 'with "not_exhaustive_category_ids", not every object has a box')
+    scene = Scene(id_of(image, "id"), [path], {}, [], photo_ids(Path(path)))
+    photo = Photo(scene, size, small=set(), vague=set(), areas={})
+    for number, one in enumerate(annotations):
+        id, box = str(number), clip(one.box, size)
+        if area(box or one.box) < SMALLEST * math.prod(size):
+            photo.small.add(id)
+        elif not box and not one.is_rotated:
+            raise Drop(OUTSIDE, f"the {one.name} runs from {one.box[:2]} to {one.box[2:]}, in an image of {size}")
+        if one.is_crowd or one.is_rotated:
+            photo.vague.add(id)
+        scene.objects[id], photo.areas[id] = Object(one.name, box or one.box), one.area or area(one.box)
+    return photo
 
 
-def is_above(a: Object, b: Object) -> bool:
-    """Wholly higher, and not off to one side."""
-    return a.box[3] <= b.box[1] and not is_left(a, b) and not is_left(b, a)
+def ask(job: Job, name: str, photo: Photo, odds: dict[str, float]) -> Iterator[Asked]:
+    written = write_questions(photo, odds, random.Random(f"{job.seed} {name}"), job.per_scene)
+    if not written:
+        raise Drop("a photo with nothing certain to ask", "its objects are crowds, too small, or too alike")
+    for i, (kind, text, answer, targets, family) in enumerate(written):
+        anchors = set(objects_in(targets))
+        yield Asked(f"{name}-{i}", photo.scene, text, answer, anchors, targets, "template", family, kind=kind)
 
 
-def candidates(objects: dict[str, Object], rng: random.Random) -> Iterator[tuple[str, str, str, list[Triplet]]]:
-    """Family, question, answer, and the targets in the order of reasoning."""
-    for (i, a), (j, b) in permutations(objects.items(), 2):
-        first, second = rng.sample([a.name, b.name], 2)
-        start = f"{verb(a.name).title()} the {a.name}"
-        for side, holds in (("left", is_left(a, b)), ("right", is_left(b, a))):
-            if holds:
-                targets = [(i, f"{side} of", j)]
-                yield "side", f"{start} to the left or to the right of the {b.name}?", side, targets
-                yield WHICH_OBJECT, f"Which is further {side}, the {first} or the {second}?", a.name, targets
-        for level, holds in (("above", is_above(a, b)), ("below", is_above(b, a))):
-            if holds:
-                yield "level", f"{start} above or below the {b.name} in the picture?", level, [(i, level, j)]
-    for (i, a), (j, b), (k, c) in permutations(objects.items(), 3):
-        if is_left(a, b) and is_left(b, c):
-            listed = "the {}, the {} or the {}".format(*rng.sample([a.name, b.name, c.name], 3))
-            targets = [(i, "left of", j), (j, "left of", k)]
-            yield WHICH_OBJECT, f"From left to right, which is in the middle: {listed}?", b.name, targets
+def ask_file(job: Job, file: Path, images: list[tuple[Row, str]], uses: Counter[str]) -> Iterator[Asked]:
+    """`uses` says how many images, of all the files, have each path."""
+    ids = Counter(id_of(image, "id") for image, _ in images)
+    sizes = {(str(image.get("width")), str(image.get("height"))) for image, _ in images}
+    annotations = read_annotations(job, file, ids, could_be_video=len(sizes) == 1)
+    # Only a category that has a box somewhere was surely looked for. Roboflow, for one, lists a parent of them all.
+    photos_with = Counter(name for listed in annotations.values() for name in sorted({one.name for one in listed}))
+    odds = {name: count / (len(annotations) - count + 1) for name, count in photos_with.items()}
+    # If two corners were given in place of a corner and a size, every width exceeds its x, and every height its y.
+    boxes = (one.box for listed in annotations.values() for one in listed)
+    could_be_corners = all(x2 - x1 > x1 and y2 - y1 > y1 for x1, y1, x2, y2 in boxes)
+    outside_before = job.counts[f"dropped: {OUTSIDE}"]
 
-
-def ask(job: Job, id: str, path: Path, size: tuple[int, int], annotations: list[Annotation]) -> Iterator[Asked]:
-    rng = random.Random(f"{job.seed} {id}")
-    scene = Scene(id, [str(path)], certain_objects(annotations, size), [], photo_ids(path))
-    if not (possible := list(candidates(scene.objects, rng))):
-        raise Drop("a photo with no two objects that are each the only one of their name, and clearly apart")
-    for i, (family, question, answer, targets) in enumerate(rng.sample(possible, min(PER_SCENE, len(possible)))):
-        yield Asked(f"{id}-{i}", scene, question, answer, set(objects_in(targets)), targets, "template", family)
+    for image, path in images:
+        id = id_of(image, "id")
+        with job.record(image.where):
+            if ids[id] > 1:
+                raise Drop("an image id that is used twice", f'"id" is {id}, so its boxes may be another photo\'s')
+            if uses[path] > 1 and os.path.exists(path):
+                raise Drop("a photo that is listed twice", f"{path}, so its boxes may be another photo's")
+            if id in annotations:  # otherwise its bad annotation has been counted
+                yield from ask(job, f"{split_of(file)}-{id}", read_photo(image, path, annotations[id]), odds)
+        if could_be_corners and job.counts[f"dropped: {OUTSIDE}"] > outside_before:
+            cause = 'a box leaves the image, and every "bbox" looks like [x1, y1, x2, y2]'
+            raise UserError(f"{image.where}: {cause}; COCO's format is [x, y, width, height]")
 
 
 def questions(job: Job) -> Iterator[Asked]:
-    for file in [job.questions] if job.questions else job.find(*COCO_FILES):
+    files = {file: locate(job.root, file) for file in ([job.questions] if job.questions else job.find(*COCO_FILES))}
+    uses = Counter(path for images in files.values() for _, path in images)
+    if not uses:
+        raise UserError(f'{next(iter(files))}: lists no "images"; export it in COCO\'s instances format')
+    for file, images in files.items():
         if not job.questions and split_of(file).lower().startswith("test") and file.parent != job.root:
             job.counts[f"left out: the split {split_of(file)}"] += 1
-            continue
-        if next(json_list(file, "images"), None) is None:
-            raise UserError(f'{file}: lists no "images"; export it in COCO\'s instances format')
-        photos = {}
-        for image in json_list(file, "images"):
-            with job.record():
-                stated = int(image["width"]), int(image["height"])
-                photos[image["id"]] = locate(job.root, file, image["file_name"]), stated
-        annotations = read_annotations(job, file) if photos else {}
-        for number, (path, stated) in photos.items():
-            with job.record():
-                known = [annotation for annotation in annotations[number] if annotation]
-                if len(known) < len(annotations[number]):
-                    raise Drop("a photo with a malformed annotation")
-                yield from ask(job, f"{split_of(file)}-{number}", path, size_as_annotated(path, stated), known)
+        elif any(os.path.exists(path) for _, path in images):
+            yield from ask_file(job, file, images, uses)
+        else:
+            for image, path in images:
+                job.drop(image.where, Drop("no image", f"tried {path}, and the other usual folders under --root"))

@@ -9,8 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from common.errors import UserError
-from common.examples import objects_in, text_of
-from common.images import MAX_IMAGES
+from common.examples import objects_in, parse_example
 from common.outputs import writing
 from common.progress import progress
 from data import touching
@@ -34,10 +33,10 @@ SOURCES: dict[str, ModuleType] = {
 }
 
 
-def from_templates(scenes: Iterator[Scene], job: Job, seed: int, per_scene: int) -> Iterator[Asked]:
+def from_templates(scenes: Iterator[Scene], job: Job) -> Iterator[Asked]:
     for scene in scenes:
-        with job.record():
-            if not (asked := templates.write_questions(scene, seed, per_scene)):
+        with job.record(f"the scene {scene.id}"):
+            if not (asked := templates.write_questions(scene, job.seed, job.per_scene)):
                 raise Drop("a scene with no question that has one answer")
             yield from asked
 
@@ -54,11 +53,6 @@ def to_record(source: str, asked: Asked, home: Path, all_targets: bool) -> dict[
     if all_targets:
         targets = touching(scene.relations, asked.anchors) or targets
     objects = {id: scene.objects[id] for id in objects_in(targets)}
-    if len(scene.images) > MAX_IMAGES:
-        raise Drop("too many images")
-    words = (word for thing in objects.values() for word in (thing.name, *thing.attributes))
-    for text in (asked.question, asked.answer, *objects, *words, *(relation for _, relation, _ in targets)):
-        text_of(text, "text")  # what training would refuse is dropped here
     record = {
         "id": f"{source}-{asked.id}",
         "images": [f"{relative(folder, home)}/{name}" for folder, name in map(os.path.split, scene.images)],
@@ -67,8 +61,16 @@ def to_record(source: str, asked: Asked, home: Path, all_targets: bool) -> dict[
         "objects": [{"id": id} | thing._asdict() for id, thing in objects.items()],
         "targets": targets,
     }
-    marks = {"source": source, "photos": scene.photos, "writer": asked.writer, "family": asked.family}
-    return record | {key: mark for key, mark in marks.items() if mark}
+    marks = {"kind": asked.kind, "photos": scene.photos, "writer": asked.writer, "family": asked.family}
+    return record | {"source": source} | {key: mark for key, mark in marks.items() if mark}
+
+
+def check_trainable(line: str, most_bytes: int) -> None:
+    """Training refuses a whole file for one bad example, so its own reader sees each line before it is written."""
+    example = parse_example(line.encode())
+    if (length := len((example.question + example.answer).encode())) > most_bytes:
+        detail = f"{length:,} bytes; for a backbone with a long context, raise --max-text-bytes from {most_bytes:,}"
+        raise Drop("a text that may be too long to train on", detail)
 
 
 def convert(source: str, job: Job, asked: Iterator[Asked], out: Path, all_targets: bool, limit: int | None) -> str:
@@ -77,20 +79,19 @@ def convert(source: str, job: Job, asked: Iterator[Asked], out: Path, all_target
     paths = [out, evaluation_file(out)] if source == "vsr" else [out]
     with writing(paths, source) as (file, *notes):
         for one in progress(asked, "converting", unit=" examples"):
-            with job.record():
+            with job.record(f"the example {one.id}"):
                 record = to_record(source, one, home, all_targets)
                 if one.id in seen:
                     raise Drop("a repeated id")
-                file.write(json.dumps(record) + "\n")
+                check_trainable(line := json.dumps(record), job.max_text_bytes)
+                file.write(line + "\n")
                 seen.add(one.id)
                 job.counts["kept, with targets" if record["targets"] else "kept, without targets"] += 1
             if len(seen) == limit:
                 break
-        ordered = sorted(job.counts.items(), key=lambda item: (not item[0].startswith("kept"), -item[1]))
-        summary = "; ".join(f"{count:,} {what}" for what, count in ordered)
         for note in notes:
             noted = {photo: os.path.relpath(name, home) if name else None for photo, name in job.evaluation.items()}
             json.dump(noted, note, indent=2)
         if not seen:
-            raise UserError(f"{job.questions or job.root}: no usable question ({summary or 'none found'})")
-    return f"{out}: {summary}"
+            raise UserError(f"{job.questions or job.root}: no usable question: {job.summary()}")
+    return f"{out}: {job.summary()}"

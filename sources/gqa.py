@@ -16,7 +16,7 @@ DOWNLOAD = "https://cs.stanford.edu/people/dorarad/gqa/download.html"
 def scenes(job: Job) -> Iterator[Scene]:
     files, (folder,) = job.find("*_sceneGraphs.json"), job.find("images")
     for id, scene in (item for path in files for item in json_dict(path)):
-        with job.record():
+        with job.record(f"the scene graph {id}"):
             image = f"{folder}/{id}.jpg"
             size, objects = size_of(image, (scene["width"], scene["height"])), {}
             for key, o in scene["objects"].items():
@@ -67,11 +67,11 @@ def ask(id: str, question: dict[str, Any], scene: Scene) -> Asked:
 
 def questions(job: Job) -> Iterator[Asked]:
     path = job.questions or job.find("train_balanced_questions.json", "val_balanced_questions.json")[0]
-    graphs = progress(scenes(Job(job.root, job.download)), "reading scene graphs")
+    graphs = progress(scenes(Job(job.root, job.download, firsts=job.firsts)), "reading scene graphs")
     packed = {scene.id: pickle.dumps(scene) for scene in graphs}  # a fifth of the memory
     for id, question in json_dict(path):
-        with job.record():
+        with job.record(f"{path}, question {id}"):
             if question["imageId"] not in packed:
                 size_of(f"{job.root}/images/{question['imageId']}.jpg")  # if the image is the cause, this says so
-                raise Drop("no usable scene graph")
+                raise Drop("no usable scene graph", f"of the image {question['imageId']}")
             yield ask(id, question, pickle.loads(packed[question["imageId"]]))

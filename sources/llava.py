@@ -1,56 +1,141 @@
-"""LLaVA and ShareGPT conversations (Liu et al., 2023): an example for each reply, which trains the answer alone."""
+"""LLaVA and ShareGPT conversations (Liu et al., 2023): an example for each reply, which trains the answer alone.
+
+Every trainer adds fields of its own, and some change the meaning: "rejected" holds a bad reply, and "video" what the
+question is about. So a record with a field that is not known here is dropped, under that field's name.
+"""
 
 import hashlib
+import itertools
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from common.examples import text_of
-from common.records import json_lines, json_list
-from sources.scene import TURNED, Asked, Drop, Job, Scene, measure, photo_ids, size_of
+from common.examples import list_of, text_of
+from common.records import IMAGE_FIELDS, Row, image_names, json_records
+from sources.scene import Asked, Drop, Job, Scene, measure, path_in, photo_ids
 
 DOWNLOAD = "https://huggingface.co/datasets/liuhaotian/LLaVA-Instruct-150K"
 SPEAKERS = {"system": "System", "human": "User", "user": "User", "gpt": "Assistant", "assistant": "Assistant"}
+VERDICTS = ("label", "weight")  # of a reply or a whole record; it is an answer only if they are true or 1
+HARMLESS = ("id", "uid", "source", "data_source", "dataset", "split", "category", "model", "width", "height")
+IMAGE = "<image>"
+OTHER_MEDIA = re.compile(rf"</img>|(?!{IMAGE})(?i:<\|?(?:image|video|audio|vision)[\w|-]*>)")  # <video>, <|image_1|>
 
 
-def turns_of(record: dict[str, Any]) -> list[tuple[str, str]]:
-    """Who speaks, and what they say."""
-    turns = [("system", record["system"])] if record.get("system") else []
-    if "conversations" in record:
-        turns += [(turn["from"], turn["value"]) for turn in record["conversations"]]
+class Turn(NamedTuple):
+    speaker: str
+    text: str  # with IMAGE wherever an image comes
+    is_good: bool = True
+
+
+def fields_of(job: Job, where: str, given: Any, known: Collection[str]) -> Row:
+    """A record, a turn or a part of a turn, without its empty fields. Any other must be known, or harmless."""
+    row = Row(where, {})
+    for key, value in Row(where, given).items():
+        if value not in (None, "", [], {}) and key not in job.ignored and key.lower() not in HARMLESS:
+            if key.lower() not in known or key.lower() in row:
+                advice = f"it is {value!r:.60}; if it does not change the record's meaning, give --ignore {key:.40}"
+                raise Drop(f'the unknown field "{key:.40}"', advice)
+            row[key.lower()] = value
+    return row
+
+
+def either(row: Row, key: str, other: str) -> Any:
+    """A field that goes by two names."""
+    if key in row and other in row and row[key] != row[other]:
+        raise Drop(f'both "{key}" and "{other}"')
+    return row[other] if other in row else row[key]
+
+
+def is_good(row: Row) -> bool:
+    return all(row.get(verdict, 1) == 1 for verdict in VERDICTS)
+
+
+def text_of_part(job: Job, where: str, given: Any, names: list[str]) -> str:
+    """Text, or IMAGE for an image. If the part gives that image's path, it is added to `names`."""
+    part = fields_of(job, where, given, ("type", "text", "image", "image_url", "url", "path"))
+    kind = part.pop("type", "text" if "text" in part else "image")
+    if kind == "text" and part.keys() <= {"text"}:
+        return part.get("text", "")
+    if kind not in ("image", "image_url") or "text" in part:
+        raise Drop("a part that is neither text nor an image", f"{given!r:.100}")
+    for path in part.values():
+        names.append(text_of(path["url"] if isinstance(path, dict) else path, "an image").removeprefix("file://"))
+    return IMAGE
+
+
+def read_turns(job: Job, record: Row) -> tuple[list[Turn], list[str]]:
+    """The turns, and the paths of the images that they hold."""
+    turns = [Turn("System", record.text(key)) for key in ("system", "system_prompt") if key in record]
+    names: list[str] = []
+    for given in list_of(either(record, "conversations", "messages"), "the turns"):
+        turn = fields_of(job, record.where, given, ("from", "role", "value", "content", *VERDICTS))
+        speaker = SPEAKERS.get(str(either(turn, "from", "role")).strip().lower())
+        if not speaker:
+            raise Drop("a conversation with another speaker, such as a tool", f"{given!r:.100}")
+        if speaker == "System" and not str(turn.get("value", turn.get("content", ""))).strip():
+            continue
+        content = either(turn, "value", "content")
+        if isinstance(content, list):
+            content = "\n".join(text_of_part(job, record.where, part, names) for part in content)
+        text = text_of(content, 'a turn\'s "value" or "content"')
+        if markup := OTHER_MEDIA.search(text):
+            raise Drop("markup for a video, a sound or an image", f"{markup[0]:.40}; only {IMAGE} is understood")
+        if speaker == "Assistant" and IMAGE in text:
+            raise Drop("a reply that holds an image")
+        turns.append(Turn(speaker, text, is_good(record) and is_good(turn)))
+    return turns, names
+
+
+def question_of(turns: list[Turn]) -> str:
+    """Our prompt puts the images first. Where it matters which came when, the text says "[image 2]" in its place."""
+    together, numbers = re.compile(rf"(?:{IMAGE}\s*)+"), itertools.count(1)
+    before = [turn.text[: found.start()].rstrip(" ") for turn in turns for found in together.finditer(turn.text)]
+    if len(before) == 1 and re.search(r"(^|[\n.?!:])\Z", before[0]):  # all at once, and not inside a sentence
+        texts = [together.sub("", turn.text).strip() for turn in turns]
     else:
-        turns += [(turn["role"], turn["content"]) for turn in record["messages"]]
-    turns = [(speaker.strip().lower(), text_of(text, "a turn")) for speaker, text in turns]
-    if any(speaker not in SPEAKERS for speaker, _ in turns):
-        raise Drop("a conversation with another speaker, such as a tool")
-    return [(SPEAKERS[speaker], text) for speaker, text in turns]
+        spaced = (re.sub(rf"{IMAGE}\b", f"{IMAGE} ", turn.text) for turn in turns)
+        texts = [re.sub(IMAGE, lambda _: f"[image {next(numbers)}]", text) for text in spaced]
+    if len(turns) == 1:
+        return texts[0]
+    return "\n".join(f"{turn.speaker}: {text}" for turn, text in zip(turns, texts, strict=True))
 
 
-def ask(job: Job, id: str, record: dict[str, Any]) -> Iterator[Asked]:
-    turns, names = turns_of(record), record.get("image") or record.get("images") or []
-    paths = [job.root / name for name in ([names] if isinstance(names, str) else names)]
-    if any(record.get(key) for key in ("video", "videos", "audio", "audios")):
-        raise Drop("a conversation about a video or a sound")
-    if not paths and any("<image>" in text for _, text in turns):
-        raise Drop("no image")
-    for path in map(str, paths):
-        if measure(path) != TURNED:  # with no boxes, a turned photo does no harm
-            size_of(path)
+def ask(job: Job, id: str, given: Row) -> Iterator[Asked]:
+    known = "conversations", "messages", "system", "system_prompt", *IMAGE_FIELDS, *VERDICTS
+    record = fields_of(job, given.where, given, known)
+    turns, in_turns = read_turns(job, record)
+    names = image_names(record) or in_turns
+    marked = sum(turn.text.count(IMAGE) for turn in turns)
+    if marked not in (0, len(names)) or in_turns not in ([], names):
+        raise Drop("images that do not match the turns", f"{marked} of {IMAGE}, for the images {names!r:.100}")
+    if any("###" in name for name in names):
+        raise Drop("Visual CoT's path###[box] form", "convert its *_cot_train.jsonl files with `prepare.py visualcot`")
+    if not {"User", "Assistant"} <= {turn.speaker for turn in turns}:
+        raise Drop("a conversation with no question or no reply")
+    paths = [path_in(job.root, name) for name in names]
+    for path in paths:
+        measure(path)
     # A later turn quotes the earlier replies, so even with no photo, a conversation is held out as one.
-    opening = [text for speaker, text in turns if speaker == "User"][0]
+    opening = next(turn.text for turn in turns if turn.speaker == "User")
     conversation = [f"conversation:{hashlib.sha256(ascii(opening).encode()).hexdigest()[:16]}"]
-    photos = [photo for path in paths for photo in photo_ids(path)] if paths else conversation
-    scene, said = Scene(id, list(map(str, paths)), {}, [], photos), list[tuple[str, str]]()
-    for number, (speaker, text) in enumerate(turns):
-        if speaker == "Assistant" and said and said[-1][0] == "User":
-            question = said[0][1] if len(said) == 1 else "\n".join(f"{who}: {what}" for who, what in said)
-            yield Asked(f"{id}-{number}", scene, question, text, set(), [], brief=False)
-        said.append((speaker, re.sub(r"<image>\s*", "", text).strip()))  # our prompt puts the images first
+    photos = [photo for path in paths for photo in photo_ids(Path(path))] if paths else conversation
+
+    for number in (number for number, turn in enumerate(turns) if turn.speaker == "Assistant"):
+        earlier, reply = turns[:number], turns[number]
+        with job.record(f"{record.where}, turn {number + 1}"):
+            if not reply.is_good:
+                raise Drop('a reply whose "label" or "weight" is not true or 1')
+            if not earlier or earlier[-1].speaker != "User":
+                raise Drop("a reply that follows no question")
+            shown = paths[: sum(turn.text.count(IMAGE) for turn in earlier)] if marked else paths
+            scene = Scene(id, shown, {}, [], photos)
+            yield Asked(f"{id}-{number}", scene, question_of(earlier), reply.text, set(), [], brief=False)
 
 
 def questions(job: Job) -> Iterator[Asked]:
     assert job.questions
-    records = json_lines(job.questions) if job.questions.suffix == ".jsonl" else json_list(job.questions)
-    for number, record in enumerate(records, 1):
-        with job.record():
+    for number, record in enumerate(json_records(job.questions), 1):
+        with job.record(record.where):
             yield from ask(job, f"{job.questions.stem}-{number}", record)

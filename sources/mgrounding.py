@@ -64,10 +64,11 @@ def image_path(root: Path, name: str) -> str:
 
 
 def questions(job: Job) -> Iterator[Asked]:
-    for number, record in enumerate(json_list(job.questions or job.find("MGrounding-630k.json")[0])):
-        with job.record():
+    path = job.questions or job.find("MGrounding-630k.json")[0]
+    for number, record in enumerate(json_list(path)):
+        with job.record(where := f"{path}, record {number + 1}"):
             images = [image_path(job.root, name) for name in record["images"]]
             turns = record["conversations"]
             for turn, (asked, said) in enumerate(zip(turns[::2], turns[1::2], strict=False)):
-                with job.record():
+                with job.record(f"{where}, reply {turn + 1}"):
                     yield ask(f"{number}-{turn}", images, asked["value"], said["value"])

@@ -51,7 +51,6 @@ class Pool:
     def __init__(self, files: Sequence[Path]) -> None:
         self.files, self.links, self.on_coco = files, Links(), False
         self.places: dict[str, array[int]] = defaultdict(lambda: array("q"))  # offset * files + the file's number
-        self.origins: dict[str, list[Path]] = defaultdict(list)  # of each id that has been drawn
         for number, path in enumerate(files):
             problems: dict[int, str] = {}
             for _, offset, example in progress(read_lines(path, problems), path.name):
@@ -75,7 +74,6 @@ class Pool:
                 record |= {key: getattr(example, key) for key in ("id", "question", "answer", "targets")}
                 record["images"] = [os.path.normpath(homes[number] / name) for name in example.images]
                 record["photos"] = list(example.photos)
-                self.origins[example.id].append(self.files[number])
                 yield record
 
 
@@ -93,6 +91,8 @@ class Mixer:
         self.excluded = signatures(thumbnails_in([*exclude, *(file for _, file in noted if file)]))
         self.thumbnails: dict[str, np.ndarray] = {}
         self.unfit: dict[str, str] = {}  # why an image is not to be used
+        self.taken: set[tuple[str, ...]] = set()  # each example's id, question, answer and images
+        self.firsts: dict[str, str] = {}  # for each reason to drop, the first example
 
     def signatures_of(self, names: Sequence[str]) -> np.ndarray:
         return signatures(stack(self.thumbnails[name] for name in names))
@@ -122,9 +122,12 @@ class Mixer:
             while chunk := list(islice(records, min(1024, wanted - len(taken)))):
                 self.look_at([name for record in chunk for name in record["images"]])
                 for record in chunk:
-                    if reason := self.reason_to_drop(record):
+                    key = record["id"], record["question"], record["answer"], *record["images"]
+                    if reason := "a repeated example" if key in self.taken else self.reason_to_drop(record):
                         self.counts[f"dropped: {reason}"] += 1
+                        self.firsts.setdefault(f"dropped: {reason}", ", ".join([record["id"], *record["images"]]))
                     else:
+                        self.taken.add(key)
                         taken.append(record)
                 bar.update(len(taken) - bar.n)
         return taken
@@ -155,6 +158,17 @@ class Mixer:
         ]
         rng.shuffle(groups)
         return hold_out(groups, Album(stack(self.thumbnails.values())), room)
+
+
+def make_ids_unique(records: Sequence[Record]) -> None:
+    """Two files may use one id for different examples, as any two exports of one tool do. The second gets "id#2"."""
+    used, repeats = set[str](), Counter[str]()
+    for record in records:
+        id = record["id"]
+        while record["id"] in used:
+            repeats[id] += 1
+            record["id"] = f"{id}#{repeats[id] + 1}"
+        used.add(record["id"])
 
 
 def tidy(record: Record) -> None:
@@ -189,11 +203,10 @@ def mix(mixer: Mixer, out: Path, size: int, multiple_choice: float, held_out: in
         shortfall = f", {wanted - len(taken):,} short" if len(taken) < wanted else ""
         lines.append(f"{source}: {len(taken):,} of {wanted:,}{shortfall}")
     records = [record for taken in sources for record in taken]
+    dropped = [f"{n:,} {what}; the first is {mixer.firsts[what]}" for what, n in mixer.counts.most_common()]
     if not records:
-        raise UserError(f"no example is left ({dict(mixer.counts)})")
-    if repeated := [id for id, count in Counter(record["id"] for record in records).items() if count > 1]:
-        files = " and in ".join(map(str, mixer.pool.origins[repeated[0]]))
-        raise UserError(f"the id {repeated[0]!r} is in {files}; every example needs its own")
+        raise UserError("\n".join(["no example is left", *dropped]))
+    make_ids_unique(records)
     mixer.group_by_photo(sources)
     rng.shuffle(records)
     held = mixer.hold_out(records, min(held_out, len(records) // 10), rng)
@@ -206,7 +219,7 @@ def mix(mixer: Mixer, out: Path, size: int, multiple_choice: float, held_out: in
             record["images"] = [os.path.relpath(name, home) for name in record["images"]]
             print(json.dumps(record), file=testing if place in held else training)
     relations = {target[1] for record in records for target in record.get("targets") or ()}
-    lines += [f"{n:,} {what}" for what, n in mixer.counts.most_common()]
+    lines += dropped
     lines.append(f"{lettered:,} are multiple choice; {len(relations):,} relations")
     return [*lines, f"{out}: {len(records) - len(held):,} examples", f"{kept}: {len(held):,} on other photos"]
 

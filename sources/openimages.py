@@ -7,17 +7,11 @@ from common.errors import UserError
 from common.progress import progress
 from common.records import cells
 from data import Object
-from sources.scene import Job, Scene, clip, edges, size_of, tidy_name, tidy_relation
+from sources.scene import SAME_BOX, Job, Scene, clip, edges, overlap, size_of, tidy_name, tidy_relation
 from sources.words import PEOPLE
 
 DOWNLOAD = "https://storage.googleapis.com/openimages/web/download_v6.html"
 HEADER = "ImageID,LabelName1,LabelName2,XMin1,XMax1,YMin1,YMax1,XMin2,XMax2,YMin2,YMax2,RelationshipLabel"
-SAME_BOX = 0.85  # intersection over union
-
-
-def overlap(a: tuple[float, ...], b: tuple[float, ...]) -> float:
-    both = max(0, min(a[2], b[2]) - max(a[0], b[0])) * max(0, min(a[3], b[3]) - max(a[1], b[1]))
-    return both / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - both)
 
 
 def identify(objects: dict[str, Object], name: str, box: tuple[float, ...] | None) -> str:
@@ -38,7 +32,7 @@ def read_scene(job: Job, id: str, image: str, rows: list[str], names: dict[str, 
     (width, height), relations = size_of(image), []
     objects: dict[str, Object] = {}
     for row in rows:
-        with job.record():
+        with job.record(f"the row {id},{row}"):
             first, second, *numbers, relation = row.split(",")
             boxes = [  # fractions of the image, with both x before both y
                 clip((x1 * width, y1 * height, x2 * width, y2 * height), (width, height))
@@ -68,5 +62,5 @@ def scenes(job: Job) -> Iterator[Scene]:
             for _, (id, *row) in progress(rows, f"reading {path.name}"):
                 by_image[id.strip()].append(",".join(map(str.strip, row)))  # joined, they take less memory
         for id, listed in by_image.items():
-            with job.record():
+            with job.record(f"the image {id}"):
                 yield read_scene(job, id, f"{job.root}/{split}/{id}.jpg", listed, names)

@@ -17,6 +17,7 @@ CLOSED = (
     {"top", "bottom"},
     {"above", "below"},
     {"large", "small"},
+    {"larger", "smaller"},
     {"cube", "sphere", "cylinder"},
     COLORS,
     MATERIALS,

@@ -21,8 +21,8 @@ def scenes(job: Job) -> Iterator[Scene]:
     predicates = [tidy_relation(name) for name in json_list(path, "predicate_classes")]
     test = set(map(str, json_list(path, "test_image_ids")))
     folder = job.root / "coco" if (job.root / "coco").is_dir() else job.root
-    for scene in json_list(path, "data"):
-        with job.record():
+    for number, scene in enumerate(json_list(path, "data"), 1):
+        with job.record(f"{path}, record {number}"):
             id, image, objects = str(scene["image_id"]), f"{folder}/{scene['file_name']}", {}
             if id in test:
                 raise Drop("in PSG's test split")

@@ -1,5 +1,7 @@
 """What the readers share: a scene graph on real images, a question about it, and tidy names."""
 
+import math
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,16 +9,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from PIL import Image
 
 from common.errors import UserError
-from common.images import check_size, turn_of
+from common.images import as_shown, open_image, stored_image, turn_of
+from common.records import Row
 from data import Object, Triplet
 
 BRIEFLY = "Answer with a single word or phrase."
-TURNED = "image stored turned"
+OUTSIDE = "a box that is empty or mostly outside its image"
+PER_SCENE = 6
+# A text has at most one token a byte. With 16 images, this many fit the shortest context, SmolVLM's 8,192 tokens.
+MAX_TEXT_BYTES = 6000
+SAME_BOX = 0.85  # the intersection over union from which two boxes are of one object
+QUARTER_TURNS = {Image.Transpose[name] for name in ("ROTATE_90", "ROTATE_270", "TRANSPOSE", "TRANSVERSE")}
 SAME_RELATION = {
     "on top of": "on",
     "atop": "on",
@@ -42,7 +50,11 @@ SAME_RELATION = {
 
 
 class Drop(Exception):
-    """A record is left out. The message is the reason that it is counted under."""
+    """A record is left out. The message is the reason that it is counted under; the detail is about this record."""
+
+    def __init__(self, reason: str, detail: object = "") -> None:
+        super().__init__(reason)
+        self.detail = str(detail)
 
 
 class Scene(NamedTuple):
@@ -63,6 +75,7 @@ class Asked(NamedTuple):
     writer: str = ""  # what wrote the question, unless the source did
     family: str = ""  # questions of one family have answers of one sort
     brief: bool = True  # the question gains BRIEFLY
+    kind: str = ""  # eval.py gives each kind's accuracy
 
 
 @dataclass
@@ -73,7 +86,11 @@ class Job:
     download: str
     questions: Path | None = None
     seed: int = 0
+    per_scene: int = PER_SCENE
+    max_text_bytes: int = MAX_TEXT_BYTES
+    ignored: Sequence[str] = ()  # fields that the user says do not change a record's meaning
     counts: Counter[str] = field(default_factory=Counter)
+    firsts: dict[str, str] = field(default_factory=dict)  # for each reason to drop, the first record and its detail
     evaluation: dict[str, str | None] = field(default_factory=dict)  # photos that a benchmark uses, with their files
 
     def find(self, *patterns: str) -> list[Path]:
@@ -82,40 +99,64 @@ class Job:
                 return found
         raise UserError(f"{self.root / patterns[0]}: not found; the data set is at {self.download}")
 
+    def drop(self, where: str, reason: Drop) -> None:
+        self.counts[f"dropped: {reason}"] += 1
+        detail = reason.detail.removeprefix(f"{where}: ")
+        self.firsts.setdefault(str(reason), f"{where}: {detail}" if detail else where)
+
     @contextmanager
-    def record(self) -> Iterator[None]:
+    def record(self, where: str) -> Iterator[None]:
         """Around the work on one record, so that an odd one is counted and never ends the conversion."""
         try:
             yield
         except Drop as reason:
-            self.counts[f"dropped: {reason}"] += 1
-        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, UserError):
-            self.counts["dropped: malformed record"] += 1
+            self.drop(where, reason)
+        except KeyError as error:
+            self.drop(where, Drop("malformed record", f"{error} is missing"))
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, UserError) as error:
+            self.drop(where, Drop("malformed record", error))
+
+    def summary(self) -> str:
+        ordered = sorted(self.counts.items(), key=lambda item: (not item[0].startswith("kept"), -item[1]))
+        counts = "; ".join(f"{count:,} {what}" for what, count in ordered) or "none found"
+        return "\n".join([counts, *(f"  {reason}: first at {first}" for reason, first in self.firsts.items())])
 
 
 @lru_cache(maxsize=200_000)
-def measure(path: str) -> tuple[int, int] | str:
+def measure(path: str) -> tuple[tuple[int, int], Image.Transpose | None]:
+    """An image's size, and how a viewer turns it. It is decoded too, since training refuses a damaged one."""
     try:
-        with Image.open(path) as image:
-            check_size(path, image.size)
-            # The sources' boxes are on the stored pixels, and ours on the image as a viewer turns it.
-            turned = "exif" in image.info and turn_of(image) is not None
-            return TURNED if turned else image.size
-    except FileNotFoundError:
-        return "no image"
-    except UserError:
-        return "image past a limit"
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        return "unreadable image"
+        with stored_image(Path(path)) as image:
+            size, turn = image.size, turn_of(image)
+            if image.format == "JPEG":
+                image.draft(None, (1, 1))  # decode it at an eighth of its size, which is quicker
+            as_shown(image, path)
+            return size, turn
+    except UserError as error:
+        raise Drop("unreadable image" if os.path.exists(path) else "no image", error) from None
 
 
 def size_of(path: str, stated: tuple[int, int] | None = None) -> tuple[int, int]:
-    """An image's width and height, from its header."""
-    if isinstance(size := measure(path), str):
-        raise Drop(size)
+    """The width and height of an image that has boxes. Ours are on the image as a viewer turns it."""
+    size, turn = measure(path)
+    if turn is not None:
+        # The source's boxes may be on the stored pixels. Only a stated size that is the upright one shows otherwise.
+        if turn in QUARTER_TURNS and size[0] != size[1] and open_image(Path(path)).size == stated:
+            return stated
+        raise Drop("image stored turned", f"{path} has a rotation tag, so its boxes could be meant either way")
     if stated and size != stated:
-        raise Drop("image of another size than its annotation")
+        raise Drop("image of another size than its annotation", f"{path} is {size}, not {stated}")
     return size
+
+
+def stated_size(row: Row) -> tuple[int, int] | None:
+    width, height = round(row.number("width")), round(row.number("height"))
+    return (width, height) if width and height else None
+
+
+def path_in(folder: Path, name: str) -> str:
+    """The name may have been written on Windows."""
+    return os.path.join(folder, name.replace("\\", "/"))
 
 
 def photo_ids(path: Path) -> list[str]:
@@ -129,10 +170,34 @@ def photo_ids(path: Path) -> list[str]:
     return ids
 
 
+def in_pixels(listed: Any, field: str) -> list[float]:
+    """The four numbers of a box in a user's file."""
+    try:
+        numbers = [float(number) for number in listed] if isinstance(listed, list) else []
+    except (TypeError, ValueError):
+        numbers = []
+    if len(numbers) != 4 or not all(map(math.isfinite, numbers)):
+        raise UserError(f'a box in "{field}" must be four numbers, not {listed!r:.60}')
+    if max(numbers) <= 1 and any(0 < number < 1 for number in numbers):
+        raise Drop("a box in fractions of the image", f'"{field}" must be in pixels, not {numbers}')
+    return numbers
+
+
+def area(box: Sequence[float]) -> float:
+    return max(0, box[2] - box[0]) * max(0, box[3] - box[1])
+
+
+def overlap(a: Sequence[float], b: Sequence[float]) -> float:
+    """Intersection over union."""
+    both = area((max(a[0], b[0]), max(a[1], b[1]), min(a[2], b[2]), min(a[3], b[3])))
+    return both / (area(a) + area(b) - both)
+
+
 def clip(box: Sequence[float], size: tuple[int, int]) -> tuple[float, ...] | None:
-    """The part of x1, y1, x2, y2 that is inside the image; None if that is under a pixel."""
-    x1, y1, x2, y2 = (round(min(max(0, n), limit), 2) for n, limit in zip(box, (*size, *size), strict=True))
-    return (x1, y1, x2, y2) if x2 - x1 >= 1 and y2 - y1 >= 1 else None
+    """The part of x1, y1, x2, y2 that is inside the image; None if that is under a pixel, or under half of the box."""
+    inside = tuple(round(min(max(0, n), limit), 2) for n, limit in zip(box, (*size, *size), strict=True))
+    x1, y1, x2, y2 = inside
+    return inside if x2 - x1 >= 1 and y2 - y1 >= 1 and area(inside) >= area(box) / 2 else None
 
 
 def edges(relations: Iterable[Triplet], objects: dict[str, Object]) -> list[Triplet]:

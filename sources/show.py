@@ -18,11 +18,12 @@ COUNTED = 40  # the most relations that are listed
 
 def show(path: Path, out: Path, seed: int) -> str:
     check_picture(out, "examples")
-    sources, relations, rng = Counter[str](), Counter[str](), random.Random(seed)
+    sources, kinds, relations, rng = Counter[str](), Counter[str](), Counter[str](), random.Random(seed)
 
     def counted() -> Iterator[Example]:
         for _, example in progress(read_examples(path), "counting"):
             sources[example.source or "no source"] += 1
+            kinds.update([example.kind] if example.kind else [])
             relations.update([relation for _, relation, _ in example.targets] or ["(examples with no target)"])
             yield example
 
@@ -31,6 +32,8 @@ def show(path: Path, out: Path, seed: int) -> str:
         raise UserError(f"{path}: the file holds no example")
     save_picture(draw_examples(sample, path.parent), out, "examples")
     lines = [f"{sources.total():,} examples", *(f"{n:>9,}  {name}" for name, n in sources.most_common())]
+    if kinds:
+        lines += ["examples, by kind", *(f"{n:>9,}  {name}" for name, n in kinds.most_common())]
     lines += ["targets, by relation", *(f"{n:>9,}  {name}" for name, n in relations.most_common(COUNTED))]
     if len(relations) > COUNTED:
         lines.append(f"and {len(relations) - COUNTED:,} more")

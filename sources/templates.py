@@ -7,10 +7,9 @@ from functools import cache
 
 from common.examples import objects_in
 from data import HAS_ATTRIBUTE, Triplet, named, stems
-from sources.scene import Asked, Scene, size_of, tidy_relation
-from sources.words import COLORS, MATERIALS, PEOPLE, PREPOSITIONS, SPELLINGS
+from sources.scene import PER_SCENE, Asked, Scene, area, measure, tidy_relation
+from sources.words import COLORS, MATERIALS, PEOPLE, PREPOSITIONS, SPELLINGS, verb
 
-PER_SCENE = 6
 SMALLEST = 1 / 400  # of the image's area; a smaller object is rarely the only one of its kind, or easy to see
 LOOKS = (("color", COLORS, "What color {} {}?"), ("material", MATERIALS, "What {} {} made of?"))
 
@@ -43,11 +42,6 @@ def refer(scene: Scene, id: str, by_color: bool = True) -> str | None:
     if all((x1 + x2) / 2 > right and x1 > (left + right) / 2 for left, right in spans):
         return f"the rightmost {thing.name}"
     return None
-
-
-def verb(name: str) -> str:
-    plural = name.endswith("s") and not name.endswith(("ss", "us")) or name in ("people", "men", "women")
-    return "are" if plural else "is"
 
 
 @cache
@@ -94,8 +88,8 @@ def candidates(scene: Scene) -> Iterator[tuple[str, str, str, list[Triplet]]]:
 
 
 def write_questions(scene: Scene, seed: int, most: int = PER_SCENE) -> list[Asked]:
-    least = SMALLEST * math.prod(size_of(scene.images[0]))
-    large = {id for id, o in scene.objects.items() if (o.box[2] - o.box[0]) * (o.box[3] - o.box[1]) >= least}
+    least = SMALLEST * math.prod(measure(scene.images[0])[0])
+    large = {id for id, o in scene.objects.items() if area(o.box) >= least}
     fair = {
         question: (family, question, answer, targets)
         for family, question, answer, targets in candidates(scene)

@@ -33,12 +33,13 @@ class Graphs:
         paths = {part: job.find(f"{part}.json")[0] for part in ("image_data", *PARTS)}
         self.root, self.images = job.root, {}
         self.packed: dict[tuple[str, int], bytes] = {}
-        for image in json_list(paths["image_data"]):
-            with job.record():
+        for number, image in enumerate(json_list(paths["image_data"]), 1):
+            with job.record(f"{paths['image_data']}, record {number}"):
                 self.images[image["image_id"]] = image
         for part, cut in PARTS.items():
-            for entry in progress(json_list(paths[part]), f"reading {part}", total=len(self.images)):
-                with job.record():
+            entries = progress(json_list(paths[part]), f"reading {part}", total=len(self.images))
+            for number, entry in enumerate(entries, 1):
+                with job.record(f"{paths[part]}, record {number}"):
                     self.packed[part, entry["image_id"]] = pickle.dumps([cut(item) for item in entry[part]])
 
     def scene(self, id: int) -> Scene:
@@ -69,18 +70,18 @@ class Graphs:
 def scenes(job: Job) -> Iterator[Scene]:
     graphs = Graphs(job)
     for id in graphs.images:
-        with job.record():
+        with job.record(f"the image {id}"):
             yield graphs.scene(id)
 
 
 def questions(job: Job) -> Iterator[Asked]:
     path = job.questions or job.find("question_answers.json")[0]
     graphs = Graphs(job)
-    for entry in json_list(path):
-        with job.record():
+    for number, entry in enumerate(json_list(path), 1):
+        with job.record(where := f"{path}, record {number}"):
             scene = None
             for qa in entry["qas"]:
-                with job.record():
+                with job.record(where):
                     scene = scene or graphs.scene(entry["id"])
                     text, answer = qa["question"], qa["answer"].strip().removesuffix(".")
                     answer = answer.lower() if answer[1:].islower() else answer  # "Green", but not "New York"

@@ -29,8 +29,8 @@ def coco_boxes(job: Job, wanted: set[str]) -> dict[tuple[int, str], list[list[fl
     for split in ("train", "val"):
         (path,) = job.find(f"annotations/instances_{split}2017.json")
         names = {category["id"]: category["name"] for category in json_list(path, "categories")}
-        for thing in progress(json_list(path, "annotations"), f"reading {path.name}"):
-            with job.record():
+        for number, thing in enumerate(progress(json_list(path, "annotations"), f"reading {path.name}"), 1):
+            with job.record(f"{path}, annotation {number}"):
                 if f"{thing['image_id']:012}" in wanted:
                     x, y, width, height = thing["bbox"]
                     boxes[thing["image_id"], names[thing["category_id"]]].append([x, y, x + width, y + height])
@@ -42,7 +42,7 @@ def ask(job: Job, id: str, row: dict[str, Any], boxes: dict[tuple[int, str], lis
     if f"coco:{number}" in job.evaluation:
         raise Drop("its photo is in a test split")
     if not (image := locate(job, row["image"])):
-        raise Drop("no image")
+        raise Drop("no image", f"{row['image']} is not in images/, train2017/ or val2017/ under {job.root}")
     if not (parts := re.fullmatch(rf"The (.+?) (?:is )?{re.escape(row['relation'])} the (.+?)\.?", row["caption"])):
         raise Drop("a caption of another form")
     size, objects = size_of(str(image)), {}
@@ -66,11 +66,11 @@ def questions(job: Job) -> Iterator[Asked]:
     rows = {}
     for path in (path for split in ("train", "dev") for path in splits.glob(f"random/{split}.jsonl")):
         for number, line in enumerate(lines(path), 1):
-            with job.record():
+            with job.record(f"{path}, line {number}"):
                 if line.strip():
                     row = json.loads(line)
                     rows[f"{path.stem}-{number}"] = Path(row["image"]).stem, row
     boxes = coco_boxes(job, {stem for stem, _ in rows.values()})
     for id, (_, row) in rows.items():
-        with job.record():
+        with job.record(f"the caption {id}"):
             yield ask(job, id, row, boxes)

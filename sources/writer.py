@@ -54,8 +54,8 @@ List the targets in the order of reasoning. Write an attribute as [id, "has attr
 def request(scene: Scene) -> list[dict[str, Any]]:
     try:
         image, stored = open_image(Path(scene.images[0])), BytesIO()
-    except UserError:
-        raise Drop("unreadable image") from None
+    except UserError as error:
+        raise Drop("unreadable image", error) from None
     objects = [
         {"id": id, "name": o.name, "attributes": o.attributes}
         | {"box": [round(1000 * n / side) for n, side in zip(o.box, image.size * 2, strict=True)]}
@@ -191,14 +191,14 @@ class Writer:
                 if scene.relations or any(thing.attributes for thing in scene.objects.values()):
                     yield scene
                 else:
-                    job.counts["dropped: a graph with no fact"] += 1
+                    job.drop(f"the scene {scene.id}", Drop("a graph with no fact"))
 
         def take() -> Iterator[Asked]:
             scene, future = waiting.popleft()
             try:
                 yield check(future.result(), scene, self.model)
             except Drop as reason:
-                job.counts[f"dropped: {reason}"] += 1
+                job.drop(f"the scene {scene.id}", reason)
 
         self.read_saved()
         waiting: deque[tuple[Scene, Future[str]]] = deque()

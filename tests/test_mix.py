@@ -92,7 +92,7 @@ def test_exclude_finds_resized_copies_in_files_and_tables(data, tmp_path):
     (benchmark := tmp_path / "benchmark").mkdir()
     with pytest.raises(UserError, match="holds no image"):
         mixed(data, "--exclude", benchmark)
-    photo(60, (300, 300)).save(benchmark / "x.png")
+    photo(60, (300, 300)).save(benchmark / "x.HEIC")
     photo(30, (40, 30)).save(stored := BytesIO(), "JPEG", quality=50)
     pyarrow.parquet.write_table(pyarrow.table({"image_1": [{"bytes": stored.getvalue()}]}), benchmark / "x.parquet")
     assert set(range(100)) - numbers(sum(mixed(data, "--exclude", benchmark), [])) == {3, 20, 30, 60}
@@ -127,10 +127,12 @@ def test_targets_are_found_before_relations_are_renamed(data):
     assert training["targets"] == [["a", "next to", "b"]]
 
 
-def test_the_files_whose_ids_collide_are_named(data):
-    files = [write_lines(data / f"{name}.jsonl", [example("gqa", 0) | {"source": name}]) for name in "ab"]
-    with pytest.raises(UserError, match="'gqa-0' is in .*a.jsonl and in .*b.jsonl"):
-        mixed(data, *files)
+def test_two_files_may_use_one_id_but_an_example_is_taken_once(data, capsys):
+    own = [example("gqa", n) | {"source": "mine", "id": id} for n, id in ((0, "x"), (1, "x"), (0, "x"), (2, "x#2"))]
+    training, _ = mixed(data, *(write_lines(data / f"{n}.jsonl", [record]) for n, record in enumerate(own)))
+    assert {r["images"][0]: r["id"] for r in training} == {"gqa-0.jpg": "x", "gqa-1.jpg": "x#2", "gqa-2.jpg": "x#2#2"}
+    assert "1 dropped: a repeated example; the first is x, " in capsys.readouterr().out
+    assert len(Corpus(data / "train.jsonl")) == 3
 
 
 def test_a_disk_that_fills_at_any_write_leaves_the_old_pair(data):

@@ -7,17 +7,19 @@ from pathlib import Path
 
 import pytest
 from PIL import ExifTags, Image
+from PIL.PngImagePlugin import PngInfo
 
 import prepare
 import train
+from backbones.prompt import Prompter
 from common.corpus import Corpus
 from common.errors import UserError
 from common.photos import Seen
 from common.split import held_out_examples
-from sources.scene import BRIEFLY, photo_ids
-from tests.fixtures import SHARED, metrics_of, needs_samples, photo, read_lines, tiny_flags, write_lines
+from sources.scene import BRIEFLY, MAX_TEXT_BYTES, photo_ids
+from tests.fixtures import metrics_of, photo, read_lines, tiny_flags, write_lines
 from tests.launching import call
-from tests.test_sources import blank, convert, facts
+from tests.test_sources import blank, convert
 
 BOXES = [("cup", [0, 0, 20, 20]), ("Wine_Glass", [30, 0, 20, 20]), ("dog", [60, 0, 10, 20]), ("dog", [80, 0, 10, 20])]
 LAYOUTS = {  # the annotations, the image, and what the first calls the second
@@ -25,6 +27,10 @@ LAYOUTS = {  # the annotations, the image, and what the first calls the second
     "CVAT": ("annotations/instances_default.json", "images/default/day/a.jpg", "day/a.jpg"),
     "older CVAT": ("annotations/instances_default.json", "images/a.jpg", "a.jpg"),
     "Roboflow": ("train/_annotations.coco.json", "train/a_jpg.rf.1f.jpg", "a_jpg.rf.1f.jpg"),
+    "FiftyOne": ("labels.json", "data/a.jpg", "a.jpg"),
+    "FiftyOne with splits": ("train/labels.json", "train/data/a.jpg", "a.jpg"),
+    "photos under the root": ("annotations/instances_val.json", "a.jpg", "a.jpg"),
+    "an iPhone's photos": ("result.json", "images/a.HEIC", "a.HEIC"),
     "Label Studio": ("result.json", "images/a.jpg", "images\\a.jpg"),
     "Label Studio 1.16": ("result.json", "images/a.jpg", "..\\..\\label-studio\\media\\upload\\4\\a.jpg"),
 }
@@ -42,36 +48,108 @@ def write_coco(root, layout="COCO", boxes=BOXES, **of_the_last):
     return root / file
 
 
+def edit(file, change):
+    content = json.loads(file.read_text())
+    change(content)
+    file.write_text(json.dumps(content))
+
+
+def boxes_of(root):
+    made = convert("coco", root, root / "out.jsonl", "--per-scene", 99)
+    return {(thing.name, thing.box) for example in made for thing in example.objects.values()}
+
+
+PAIR = {("cup", (0, 0, 20, 20)), ("wine glass", (30, 0, 50, 20))}
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_coco_by_hand(tmp_path, layout):
-    write_coco(tmp_path, layout)
-    made = convert("coco", tmp_path, tmp_path / "out.jsonl")
-    left, right = [("cup", "left of", "wine glass")], [("wine glass", "right of", "cup")]
-    assert {e.answer: facts(e) for e in made} == {"left": left, "cup": left, "right": right, "wine glass": right}
-    assert {thing.box for thing in made[0].objects.values()} == {(0, 0, 20, 20), (30, 0, 50, 20)}
+    write_coco(tmp_path, layout, BOXES[:2])
+    assert boxes_of(tmp_path) == PAIR
 
 
 @pytest.mark.parametrize(
-    ("last", "changes"),
+    ("part", "changes"),
     [
-        (("cup", [90, 40, 2, 2]), {}),
-        (("cup", [70, 0, 20, 20]), {"iscrowd": 1}),
-        (("coffee cup", [0, 0, 50, 20]), {}),
-        (("hat", [70, 0, 20, 20]), {"bbox": None}),
-        (("hat", [70, 0, 20, 20]), {"category_id": 99}),
+        ("images", {"width": None, "height": None}),
+        ("images", {"id": 0.0, "width": "100.0"}),
+        ("annotations", {"image_id": "0", "iscrowd": "0"}),
+        ("annotations", {"attributes": {"rotation": "0.0", "keyframe": False}, "area": None}),
+        ("annotations", {"iscrowd": 1, "attributes": {"occluded": False}}),  # CVAT's masks
     ],
 )
-def test_a_name_that_might_mean_two_things_is_not_asked_about(tmp_path, last, changes):
-    write_coco(tmp_path, boxes=[*BOXES, last], **changes)
-    with pytest.raises(UserError, match="no usable question"):
+def test_coco_as_other_tools_spell_it(tmp_path, part, changes):
+    edit(write_coco(tmp_path, boxes=BOXES[:2]), lambda content: [row.update(changes) for row in content[part]])
+    assert boxes_of(tmp_path) == PAIR
+
+
+def add(part, **changes):
+    return lambda content: content[part].append(content[part][0] | changes)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (add("images", file_name="b.jpg"), '"images", record 1: "id" is 0'),
+        (add("images", id=1), "listed twice: first at .*record 1: .*val2017/a.jpg"),
+        (add("categories", name="hat"), "record 4: the \"id\" 0 is both 'wine glass' and 'hat'"),
+        (add("annotations", bbox=None), 'record 5: a box in "bbox" must be four numbers'),
+        (add("annotations", bbox=[0, 0, "nan", 9]), 'record 5: a box in "bbox" must be four numbers'),
+        (add("annotations", bbox=[50, 20, -20, -9]), 'record 5: "bbox" has a negative width'),
+        (add("annotations", bbox=[0.1, 0.2, 0.3, 0.4]), 'record 5: "bbox" must be in pixels'),
+        (add("annotations", bbox=[95, 0, 40, 20]), "mostly outside its image: first at .*the cup runs from"),
+        (add("annotations", category_id=9), 'record 5: no category has its "category_id", 9'),
+        (add("annotations", iscrowd="maybe"), 'record 5: "iscrowd" must be a number'),
+        (lambda c: c["annotations"].clear(), "a photo with no annotation"),
+        (lambda c: c["images"][0].update(id=5), 'record 1: no image has its "image_id", 0'),
+        (lambda c: c["images"][0].update(file_name="b.jpg"), "record 1: tried .*images/val2017/b.jpg"),
+        (lambda c: c["images"][0].update(not_exhaustive_category_ids=[]), "not every object has a box"),
+        (lambda c: [a.update(iscrowd=1) for a in c["annotations"]], "its objects are crowds"),
+        (lambda c: [a.update(bbox=[70, 30, 90, 45]) for a in c["annotations"]], r"looks like \[x1, y1, x2, y2\]"),
+        (
+            lambda c: [
+                add("images", id=1, file_name="b", width=9)(c),
+                add("annotations", attributes={"keyframe": False})(c),
+            ],
+            "track mode copied from another photo: first at .*record 5",
+        ),
+    ],
+)
+def test_boxes_that_may_be_wrong_give_no_question_and_the_cause_is_named(tmp_path, change, cause):
+    edit(write_coco(tmp_path), change)
+    with pytest.raises(UserError, match=cause):
         convert("coco", tmp_path, tmp_path / "out.jsonl")
 
 
-@pytest.mark.parametrize("changes", [{"iscrowd": 1}, {"attributes": {"rotation": 40}}, {"bbox": [19, 0, 20, 20]}])
-def test_nor_is_a_crowd_a_rotated_box_or_an_overlap(tmp_path, changes):
-    write_coco(tmp_path, boxes=BOXES[:2], **changes)
-    with pytest.raises(UserError, match="no usable question"):
+@pytest.mark.parametrize("other", ["val", "test"])
+def test_two_splits_never_share_a_file(tmp_path, other):
+    for split in ("train", other):
+        write_coco(tmp_path, (f"annotations/instances_{split}.json", "images/a.jpg", "a.jpg"))
+    with pytest.raises(UserError, match="a photo that is listed twice"):
         convert("coco", tmp_path, tmp_path / "out.jsonl")
+
+
+def test_a_missing_photo_is_not_taken_from_another_folder(tmp_path, capsys):
+    file = write_coco(tmp_path)
+    edit(file, lambda c: [add("images", id=1, file_name="b.jpg")(c), add("annotations", image_id=1)(c)])
+    blank(tmp_path / "images/b.jpg")
+    assert {e.images[0] for e in convert("coco", tmp_path, tmp_path / "out.jsonl")} == {"val2017/a.jpg"}
+    assert "val2017/b.jpg: no such image" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("source", "flag"), [("coco", "--annotations"), ("llava", "--questions"), ("gqa", "--root")])
+def test_a_second_input_is_refused_and_not_ignored(source, flag, capsys):
+    with pytest.raises(SystemExit):
+        call(prepare, source, flag, "a", flag, "b")
+    assert f"{flag} may be given only once" in capsys.readouterr().err
+
+
+def test_two_exports_of_one_tool_can_be_mixed(tmp_path):
+    for name in "ab":
+        write_coco(tmp_path / name, "CVAT")
+        convert("coco", tmp_path / name, tmp_path / f"{name}.jsonl")
+    call(prepare, "mix", tmp_path / "a.jsonl", tmp_path / "b.jsonl", "--out", tmp_path / "both.jsonl")
+    assert len(Corpus(tmp_path / "both.jsonl")) == 8  # from each, a pair in both orders, a position and a count
 
 
 def test_a_test_split_is_converted_only_when_named(tmp_path):
@@ -81,34 +159,32 @@ def test_a_test_split_is_converted_only_when_named(tmp_path):
 
 
 def test_a_phones_photo_is_taken_only_if_its_boxes_are_known_to_be_upright(tmp_path):
-    write_coco(tmp_path)
     (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
-    Image.new("RGB", (50, 100)).save(tmp_path / "val2017/a.jpg", exif=exif)
-    assert len(convert("coco", tmp_path, tmp_path / "out.jsonl")) == 4
-    Image.new("RGB", (100, 50)).save(tmp_path / "val2017/a.jpg", exif=exif)
+    for folder, size in (("upright", (50, 100)), ("stored", (100, 50))):
+        write_coco(tmp_path / folder, boxes=BOXES[:2])
+        Image.new("RGB", size).save(tmp_path / folder / "val2017/a.jpg", exif=exif)
+    assert boxes_of(tmp_path / "upright") == PAIR
     with pytest.raises(UserError, match="stored turned"):
+        boxes_of(tmp_path / "stored")
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif"])
+def test_a_photo_is_known_to_be_turned_wherever_its_file_says_so(tmp_path, name):
+    write_coco(tmp_path, ("result.json", name, name))
+    xmp, text = '<x:xmpmeta><rdf:Description tiff:Orientation="3"/></x:xmpmeta>', PngInfo()
+    text.add_itxt("XML:com.adobe.xmp", xmp)
+    options = {"a.jpg": {"xmp": xmp.encode()}, "a.png": {"pnginfo": text}, "a.tif": {"tiffinfo": {274: 3}}}
+    Image.new("RGB", (100, 50)).save(tmp_path / name, **options[name])
+    with pytest.raises(UserError, match=f"stored turned: first at .*{name}"):
         convert("coco", tmp_path, tmp_path / "out.jsonl")
 
 
-@needs_samples
-def test_every_answer_on_real_coco_follows_from_the_words_and_the_original_boxes(tmp_path):
-    boxes = {}
-    for file in (SHARED / "sources/coco/annotations").iterdir():
-        content = json.loads(file.read_text())
-        names = {category["id"]: category["name"] for category in content["categories"]}
-        for thing in content["annotations"]:
-            boxes.setdefault((f"coco:{thing['image_id']}", names[thing["category_id"]]), []).append(thing["bbox"])
-    made = convert("coco", SHARED / "sources/coco", tmp_path / "out.jsonl")
-    for example in made:
-        question, centres = example.question.splitlines()[0], {}
-        for name in re.findall(r"the (?!left|right|middle|picture)([a-z ]+?)(?=,|\?| to | or | above | in )", question):
-            ((x, y, width, height),) = boxes[example.photos[0], name]
-            centres[name] = y + height / 2 if "above" in question else x + width / 2
-        order, is_first = sorted(centres, key=centres.get), min(centres, key=centres.get) == next(iter(centres))
-        answers = {"middle": order[1], "further left": order[0], "further right": order[-1]}
-        answers |= {"above": "above" if is_first else "below", "to the left": "left" if is_first else "right"}
-        assert [example.answer] == [answer for words, answer in answers.items() if words in question]
-    assert len(made) > 200 and any(len(example.targets) == 2 for example in made)
+def test_a_photo_that_training_would_refuse_is_dropped(tmp_path):
+    write_coco(tmp_path)
+    Image.effect_noise((100, 50), 50).save(image := tmp_path / "val2017/a.jpg")
+    image.write_bytes(image.read_bytes()[:-500])
+    with pytest.raises(UserError, match="unreadable image: first at .*a.jpg.*truncated"):
+        convert("coco", tmp_path, tmp_path / "out.jsonl")
 
 
 def write_visual_cot(root):
@@ -129,6 +205,18 @@ def test_visual_cot_by_hand_and_it_trains(qwen, tmp_path, capsys):
     assert brief.rationale() == "region-look_here-10,5,30,50; region-look_here-50,0,60,9"
     call(train, *tiny_flags(qwen, tmp_path / "out.jsonl"), "--out", tmp_path / "run")
     assert metrics_of(tmp_path / "run")[0]["attn"] > 0
+
+
+def test_visual_cot_finds_textcaps_photos_and_keeps_only_boxes_that_are_in_them(tmp_path, capsys):
+    blank(tmp_path / "cot/textvqa/a.jpg")
+    row = {"question": "?", "answer": "a", "image": "a.jpg", "dataset": "textcap"}
+    boxes = [[[0, 0, 9, 9]], [[95, 0, 200, 9]], [[0, 0, 9, 9], [50, 9, 20, 20]], [[0.1, 0.1, 0.5, 0.5]]]
+    write_lines(tmp_path / "textcap_cot_train.jsonl", [row | {"bboxs": listed} for listed in boxes])
+    (made,) = convert("visualcot", tmp_path, tmp_path / "out.jsonl")
+    assert (made.images, made.objects["0"].box) == (["cot/textvqa/a.jpg"], (0, 0, 9, 9))
+    said = capsys.readouterr().out
+    assert "2 dropped: a box that is empty or mostly outside its image; 1 dropped: a box in fractions" in said
+    assert 'line 2: "bboxs" is [[95, 0, 200, 9]]' in said
 
 
 def turns(*texts):
@@ -167,6 +255,108 @@ def test_conversations_by_hand(tmp_path, suffix):
     ]
 
 
+def convert_chats(root, records, *flags, name="chats.jsonl"):
+    for image in ("a.png", "b.png", "in/c.png"):
+        blank(root / image)
+    made = convert("llava", root, root / "out.jsonl", "--questions", write_lines(root / name, records), *flags)
+    return [([Path(image).name for image in e.images], e.question, e.answer) for e in made]
+
+
+def chat(*texts, **fields):
+    return {"conversations": turns(*texts)} | fields
+
+
+WHAT = {"type": "text", "text": "What?"}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        chat("<image>What?", "red", Image="a.png", video=None, label=True),
+        chat("What? <image>", "red", image_path="a.png", images=[], id=3, source="mine"),
+        chat("What?", "red", image="a.png", system=""),
+        chat([{"type": "image", "image": "a.png"}, WHAT], [{"type": "text", "text": "red"}]),
+        chat([WHAT, {"type": "image_url", "image_url": {"url": "a.png"}}], "red"),
+        chat([{"type": "image", "text": None}, WHAT], "red", images=["a.png"]),
+        {
+            "image": "a.png",
+            "conversations": [
+                {"role": role, "content": text} for role, text in (("system", " "), ("user", "What?"), ("gpt", "red"))
+            ],
+        },
+    ],
+)
+def test_each_way_to_write_one_conversation_gives_the_same_example(tmp_path, record):
+    assert convert_chats(tmp_path, [record]) == [(["a.png"], "What?", "red")]
+
+
+@pytest.mark.parametrize("name", ["chats.json", "chats.JSONL"])
+def test_each_example_has_the_images_and_instructions_that_came_before_it(tmp_path, name):
+    records = [
+        chat("<image>Side?", "left", "<image>And here?", "right", images=["a.png", "b.png"]),
+        chat("Is <image> darker than <image>?", "no", images=["a.png", "in\\c.png"]),
+        chat("Colour?", "rouge", system_prompt="In French."),
+    ]
+    assert convert_chats(tmp_path, records, name=name) == [
+        (["a.png"], "Side?", "left"),
+        (["a.png", "b.png"], "User: [image 1] Side?\nAssistant: left\nUser: [image 2] And here?", "right"),
+        (["a.png", "c.png"], "Is [image 1] darker than [image 2]?", "no"),
+        ([], "System: In French.\nUser: Colour?", "rouge"),
+    ]
+
+
+def with_reply(**fields):
+    return {"conversations": [*turns("?"), {"from": "gpt", "value": "bad"} | fields]}
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        (chat("?", "bad", label=False), '"label" or "weight" is not true'),
+        (with_reply(weight=0), '"label" or "weight" is not true'),
+        (with_reply(loss=False), 'the unknown field "loss"'),
+        (chat("?", chosen="good", rejected="bad"), 'the unknown field "chosen"'),
+        (chat("?", "bad", photo="a.png"), 'the unknown field "photo"'),
+        (chat("?", "bad", messages=turns("?", "other")), 'both "conversations" and "messages"'),
+        (chat("?"), "no question or no reply"),
+        ({"conversations": turns("?", "bad")[::-1]}, "follows no question"),
+        (chat("<img>a.png</img>?", "bad"), "markup for a video, a sound or an image"),
+        (chat("<|image_1|>?", "bad"), "markup for a video, a sound or an image"),
+        (chat([{"type": "input_audio"}, WHAT], "bad"), "neither text nor an image"),
+        (chat("Draw it.", "<image>", image="a.png"), "a reply that holds an image"),
+        (chat("<image><image>?", "bad", image="a.png"), "images that do not match the turns"),
+        (chat("?", "bad", image="a.png", images=["b.png"]), "name different images"),
+        (chat("?", "bad", image=["a.png", "a.png###[0, 0, 9, 9]"]), "###.*prepare.py visualcot"),
+        (chat("?", "bad", image="https://example.org/a.png"), "a URL"),
+        (chat("?", "bad", image="gone.png"), "gone.png: no such image"),
+    ],
+)
+def test_what_could_change_a_conversations_meaning_drops_it_by_name(tmp_path, capsys, record, cause):
+    assert convert_chats(tmp_path, [chat("?", "good"), record]) == [([], "?", "good")]
+    counts, first = capsys.readouterr().out.splitlines()
+    assert "; 1 dropped: " in counts and "chats.jsonl, line 2" in first and re.search(cause, first)
+
+
+def test_a_field_can_be_declared_harmless(tmp_path):
+    assert convert_chats(tmp_path, [chat("?", "a", topic="art")], "--ignore", "topic") == [([], "?", "a")]
+
+
+def test_a_long_conversation_keeps_the_replies_that_any_backbone_can_train_on(smol, tmp_path, capsys):
+    longest = "\x01" * (MAX_TEXT_BYTES - 1)  # a token for each byte
+    records = [chat(longest, "a", "More?", "b", images=["a.png"] * 16)]
+    ((images, question, answer),) = convert_chats(tmp_path, records)
+    assert "1 dropped: a text that may be too long" in capsys.readouterr().out
+    tokens = Prompter(smol, "regular", 4, 24).encode(question, [(8, 8)] * len(images), answer)
+    assert MAX_TEXT_BYTES + 16 * 64 < len(tokens.prompt) + 64 + len(tokens.reply) < 8192
+    assert len(convert_chats(tmp_path, records, "--max-text-bytes", 9000)) == 2
+
+
+def test_broken_json_is_named_by_its_line(tmp_path):
+    (file := tmp_path / "chats.json").write_text('[\n{"id": 1},\n{"id": 2,},\n{"id": 3}\n]\n')
+    with pytest.raises(UserError, match="chats.json, line 3: broken JSON"):
+        convert("llava", tmp_path, tmp_path / "out.jsonl", "--questions", file)
+
+
 def test_a_conversation_without_a_photo_is_held_out_whole(tmp_path):
     chats = write_lines(tmp_path / "c.jsonl", [{"conversations": turns(f"{i}?", "a", "b?", "c")} for i in range(50)])
     convert("llava", tmp_path, tmp_path / "out.jsonl", "--questions", chats)
@@ -187,7 +377,7 @@ def test_they_join_the_mix_only_when_named_and_keep_blinks_photos_out(tmp_path, 
     with pytest.raises(UserError, match="BLINK"):
         call(prepare, "mix", "data/coco.jsonl")
     call(prepare, "mix", "data/coco.jsonl", "--keep-evaluation-images", "--multiple-choice", 1)
-    assert [record["answer"] in "AB" for record in read_lines("data/train.jsonl")] == [True] * 4
+    assert [record["answer"] in "ABCD" for record in read_lines("data/train.jsonl")] == [True] * 4
 
 
 def test_copies_of_a_photo_are_known_by_their_names():

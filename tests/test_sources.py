@@ -52,7 +52,7 @@ def gqa_root(tmp_path):
     objects = {
         "1": thing("cup", 10, 20, ("on", "3"), ("on", "1"), ("to the left of", "2"), ("near", "4")),
         "2": thing("cup", 40, 20, ("on", "3")),
-        "3": thing("desk", 50, 500),
+        "3": thing("desk", 50, 70),
         "4": thing("speck", 10, 0),
     }
     questions = {
@@ -90,7 +90,7 @@ def test_a_failed_conversion_says_why_and_keeps_the_old_file(gqa_root):
         call(prepare, "gqa", "--root", gqa_root / "images", "--generate", "--out", out)
     questions = gqa_root / "val_balanced_questions.json"
     questions.write_text(questions.read_text()[:-50])
-    with pytest.raises(UserError, match="val_balanced_questions.json: broken JSON"):
+    with pytest.raises(UserError, match="val_balanced_questions.json, line 1: broken JSON"):
         call(prepare, "gqa", "--root", gqa_root, "--out", out)
     assert out.read_text() == before
 
@@ -141,10 +141,10 @@ def test_all_targets_is_the_papers_rule(gqa_root):
 def test_an_image_that_would_misplace_the_boxes_is_dropped(gqa_root, tmp_path_factory):
     exif = Image.Exif()
     exif[0x0112] = 3
-    for size, options, cause in (((100, 50), {"exif": exif}, "stored turned"), ((50, 25), {}, "no usable scene graph")):
+    for size, options, cause in (((100, 50), {"exif": exif}, "stored turned"), ((50, 25), {}, "another size")):
         root = shutil.copytree(gqa_root, tmp_path_factory.mktemp("gqa"), dirs_exist_ok=True)
         Image.new("RGB", size).save(root / "images/7.jpg", **options)
-        with pytest.raises(UserError, match=f"no usable question .*{cause}"):
+        with pytest.raises(UserError, match=f"(?s)no usable question: .*{cause}"):
             convert("gqa", root, root / "out.jsonl")
 
 
