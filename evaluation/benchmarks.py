@@ -23,7 +23,7 @@ from common.images import ImageFile
 from common.latest import read_record
 from common.links import Links
 from common.progress import progress
-from common.records import Row, image_names, items, json_dict, json_lines, json_records, json_rows, parquet, table
+from common.records import Row, image_names, items, json_dict, json_lines, json_rows, parquet, table
 from data import Example
 from evaluation.choices import options_in
 from evaluation.words import normalize
@@ -229,7 +229,7 @@ def examples(path: Path, images: bool) -> Iterator[Question]:
 def unlabelled(path: Path) -> list[Question]:
     """For infer.py --questions. A line must name its images, so that a misspelt field cannot drop them unseen."""
     questions = []
-    for number, row in enumerate(json_records(path), 1):
+    for number, row in enumerate(json_lines(path), 1):
         if "images" not in row and "image" not in row:
             raise UserError(f'{row.where}: no "images" among its fields {list(row)!r:.200}')
         id = row.get("id", str(number))  # it comes back as it was given, so that 7 does not become "7"

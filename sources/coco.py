@@ -97,10 +97,10 @@ def read_annotations(job: Job, file: Path, ids: Counter[str], could_be_video: bo
                 raise UserError(f'"bbox" has a negative width or height: {thing["bbox"]}')
             if not (name := names.get(id_of(thing, "category_id"))):
                 raise UserError(f'no category has its "category_id", {thing["category_id"]!r:.40}')
-            attributes, is_crowd = Row(thing.where, thing.get("attributes") or {}), bool(thing.number("iscrowd"))
+            attributes = Row(thing.where, thing["attributes"] if isinstance(thing.get("attributes"), dict) else {})
             if attributes.get("keyframe") is False and not could_be_video:
                 raise Drop("a box that CVAT's track mode copied from another photo", 'its "keyframe" is false')
-            is_rotated = bool(attributes.number("rotation") % 180)
+            is_crowd, is_rotated = bool(thing.number("iscrowd")), bool(attributes.number("rotation") % 180)
             found[id].append(
                 Annotation(name, (x, y, x + width, y + height), thing.number("area"), is_crowd, is_rotated)
             )

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -208,7 +209,7 @@ def edges(relations: Iterable[Triplet], objects: dict[str, Object]) -> list[Trip
 @lru_cache(maxsize=200_000)
 def tidy_name(name: str) -> str:
     """ "(made of)Leather" is "leather", and "Bat (Animal)" is "bat"."""
-    return " ".join(re.sub(r"\(.*?\)|_", " ", name).lower().split())
+    return " ".join(re.sub(r"\(.*?\)|_", " ", unicodedata.normalize("NFC", name)).lower().split())
 
 
 @lru_cache(maxsize=200_000)

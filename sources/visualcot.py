@@ -15,9 +15,11 @@ BRIEF = 3  # words; a longer answer is not asked for as "a single word or phrase
 
 
 def ask(job: Job, id: str, row: Row) -> Asked:
-    part = "textvqa" if row.get("dataset") == "textcap" else row.get("dataset", "")  # the two share their photos
-    folders = f"cot/{part}", f"cot_image_data/{part}", f"{part}/images", ""
-    tried = [path_in(job.root / folder.lstrip("/"), row.text("image")) for folder in folders]
+    part = str(row.get("dataset")).strip().lower().replace("textcap", "textvqa")  # the two share their photos
+    folders = [job.root / folder for folder in (f"cot/{part}", f"cot_image_data/{part}", f"{part}/images")]
+    # If its part has a folder, a photo of that name directly under the root is some other photo.
+    folders += [] if any(map(os.path.isdir, folders)) else [job.root]
+    tried = [path_in(folder, row.text("image")) for folder in folders]
     if not (image := next(filter(os.path.isfile, tried), None)):
         raise Drop("no image", f"tried {', '.join(tried)}")
     size = size_of(image, stated_size(row))

@@ -73,7 +73,7 @@ def test_coco_by_hand(tmp_path, layout):
     [
         ("images", {"width": None, "height": None}),
         ("images", {"id": 0.0, "width": "100.0"}),
-        ("annotations", {"image_id": "0", "iscrowd": "0"}),
+        ("annotations", {"image_id": "0", "iscrowd": "0", "attributes": ["red"]}),
         ("annotations", {"attributes": {"rotation": "0.0", "keyframe": False}, "area": None}),
         ("annotations", {"iscrowd": 1, "attributes": {"occluded": False}}),  # CVAT's masks
     ],
@@ -212,6 +212,8 @@ def test_visual_cot_finds_textcaps_photos_and_keeps_only_boxes_that_are_in_them(
     row = {"question": "?", "answer": "a", "image": "a.jpg", "dataset": "textcap"}
     boxes = [[[0, 0, 9, 9]], [[95, 0, 200, 9]], [[0, 0, 9, 9], [50, 9, 20, 20]], [[0.1, 0.1, 0.5, 0.5]]]
     write_lines(tmp_path / "textcap_cot_train.jsonl", [row | {"bboxs": listed} for listed in boxes])
+    blank(tmp_path / "b.jpg")
+    write_lines(tmp_path / "textvqa_cot_train.jsonl", [row | {"bboxs": boxes[0], "image": "b.jpg"}])
     (made,) = convert("visualcot", tmp_path, tmp_path / "out.jsonl")
     assert (made.images, made.objects["0"].box) == (["cot/textvqa/a.jpg"], (0, 0, 9, 9))
     said = capsys.readouterr().out
