@@ -22,7 +22,7 @@ def setting(default: Any, help: str, least: float = 0, choices: tuple[str, ...] 
 class Config:
     preset: str = setting("paper", "the defaults to start from", choices=("paper", "small", "toy"))
     model: str = setting(
-        "Qwen/Qwen2.5-VL-7B-Instruct", "a Qwen2.5-VL, Qwen3-VL or SmolVLM by name or folder, an earlier run, or toy"
+        "Qwen/Qwen2.5-VL-7B-Instruct", "a backbone by its name on the hub or its folder, an earlier run, or toy"
     )
     data: str = setting("data/train.jsonl", "a JSON Lines file of examples, or toy")
     held_out: int = setting(500, "examples kept for validation, by whole images; never more than a fifth")

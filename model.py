@@ -1,4 +1,4 @@
-"""Qwen2.5-VL with latent steps (§3.1). Qwen3-VL and SmolVLM fit in its place.
+"""Qwen2.5-VL with latent steps (§3.1). The other backbones of backbones/families.py fit in its place.
 
     image tokens, question, <latent>,  z_1 ... z_T,  </latent>, answer
     '----------- prompt -----------'   '- steps -'   '---- reply ----'
@@ -11,37 +11,37 @@ Shapes: B examples, L prompt positions, T latent steps, A reply positions, n vis
 N answer tokens in the whole batch, V words.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForImageTextToText, PreTrainedModel
 
 from backbones.backbone import Backbone
 from backbones.batch import Batch
 from backbones.decoder import Decoder, Past
-from backbones.families import load_config
-from common.errors import UserError, blaming
 from regformer import Facts, ReGFormer
 
 
-def load_qwen(name: str, dtype: torch.dtype) -> PreTrainedModel:
-    """The pretrained model, by its folder or its name on the hub. The paper's is Qwen/Qwen2.5-VL-7B-Instruct."""
-    with blaming(f"{name}: its weights are damaged or absent"):
-        qwen, report = AutoModelForImageTextToText.from_pretrained(
-            name,
-            config=load_config(name),
-            dtype=dtype,
-            attn_implementation="sdpa",  # it takes Decoder's boolean masks; eager attention would add them to scores
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # to name them below
-        )
-    if report["missing_keys"]:  # transformers would go on with random ones
-        raise UserError(f"{name}: weights are missing, such as {min(report['missing_keys'])}")
-    if report["mismatched_keys"]:
-        key, stored, wanted = min(report["mismatched_keys"])
-        raise UserError(f"{name}: weights have the wrong shape, such as {key}: {list(stored)} for {list(wanted)}")
-    return qwen
+class Feedback(nn.Module):
+    """The latent steps. Training, answering and the exported model all take them here, and nowhere else.
+
+    To change the rule, edit this class. Any weights that you give it are trained, saved and exported with the rest.
+    """
+
+    def __init__(self, d: int) -> None:
+        super().__init__()
+
+    def forward(self, h: Tensor) -> Tensor:
+        """From a last hidden state to the next input, both (B, 1, d). Embedding feedback leaves it as it is."""
+        return h
+
+    def steps(self, h: Tensor, read: Callable[[Tensor], Tensor], T: int) -> list[Tensor]:
+        """z_1 to z_T, from the state h at <latent>. `read` gives the model one more input, and returns its state."""
+        z = [self(h)]
+        for _ in range(T - 1):
+            z.append(self(read(z[-1])))
+        return z
 
 
 class LatentLoop(nn.Module):
@@ -50,9 +50,9 @@ class LatentLoop(nn.Module):
     This is a module of its own so that ZeRO-3 can gather the decoder's weights once for all the passes.
     """
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: Decoder, d: int) -> None:
         super().__init__()
-        self.decoder = decoder
+        self.decoder, self.feedback = decoder, Feedback(d)
 
     def forward(self, prompt: Tensor, reply: Tensor, past: Past, T: int) -> tuple[Tensor, Tensor]:
         """Returns z (B, T, d), and the states (B, 1 + A, d) from just before the reply to its end."""
@@ -60,15 +60,11 @@ class LatentLoop(nn.Module):
         return self.after_prompt(h, reply, past, T)
 
     def after_prompt(self, h: Tensor, reply: Tensor, past: Past, T: int) -> tuple[Tensor, Tensor]:
-        if T == 0:
-            states = torch.cat([h, self.decoder(reply, past)], dim=1) if reply.shape[1] else h
-            return h[:, :0], states
-
-        z = [h]
-        for _ in range(T - 1):
-            z.append(self.decoder(z[-1], past))  # embedding feedback: the output is the next input
-        states = self.decoder(torch.cat([z[-1], reply], dim=1), past)  # z_T shares its pass with the reply
-        return torch.cat(z, dim=1), states
+        if T > 0:
+            z = self.feedback.steps(h, lambda step: self.decoder(step, past), T)
+            states = self.decoder(torch.cat([z[-1], reply], dim=1), past)  # z_T shares its pass with the reply
+            return torch.cat(z, dim=1), states
+        return h[:, :0], torch.cat([h, self.decoder(reply, past)], dim=1) if reply.shape[1] else h
 
 
 class Output(NamedTuple):
@@ -89,7 +85,7 @@ class ReGuLaR(nn.Module):
         self.backbone, self.T = backbone, latent_steps
         self.tower = backbone.tower  # Qwen's vision encoder and projector, frozen
         self.embed = backbone.embed  # its language model: the word embeddings,
-        self.loop = LatentLoop(backbone.decoder)  # the decoder layers,
+        self.loop = LatentLoop(backbone.decoder, backbone.width)  # the decoder layers,
         self.lm_head = backbone.lm_head  # and the map from a state to logits
         self.regformer = regformer
 

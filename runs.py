@@ -6,6 +6,7 @@
 """
 
 import json
+import sys
 import time
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -15,7 +16,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import PreTrainedModel
 
-from backbones.backbone import Backbone, saved_settings
+from backbones.backbone import Backbone, load_stock, saved_settings
+from backbones.edits import FEEDBACK, added_weights, feedback_digest, load_added
 from backbones.folders import digest_of, find, local_folder
 from backbones.prompt import Prompter
 from common.errors import UserError, blaming
@@ -23,7 +25,7 @@ from common.examples import FORMAT
 from common.files import write_json
 from common.latest import KEPT, read_record
 from config import INHERITED, Config, flag
-from model import ReGuLaR, load_qwen
+from model import ReGuLaR
 from regformer import ReGFormer
 from variants.similarity import SimilarityReGFormer
 
@@ -43,6 +45,7 @@ class Run:
     format: int = FORMAT
     identities: dict[str, dict[str, str]] = field(default_factory=dict)  # the contents of "base" and of "model"
     held_out: list[int] | None = None  # the examples' places in their file
+    feedback: str = ""  # a digest of the code of model.Feedback; formats 1 and 2 have none
 
     @classmethod
     def read(cls, folder: str | Path) -> "Run | None":
@@ -56,19 +59,27 @@ class Run:
         with blaming(f"{path}: damaged"):
             config = config_of(record["settings"], path)
             known = {key: record[key] for key in ("base", "data", "finished", "format")}
-            known |= {key: record[key] for key in ("identities", "held_out") if key in record}
+            known |= {key: record[key] for key in ("identities", "held_out", "feedback") if key in record}
         return cls(path.parent, config, relations=read_relations(path.parent), **known)
 
     def write(self) -> None:
         write_json(self.folder / "relations.json", self.relations)
         record = {"format": self.format, "finished": self.finished, "base": self.base, "data": self.data}
         record |= {"name": self.folder.resolve().name, "time": time.time(), "settings": asdict(self.config)}
-        write_json(self.folder / "run.json", record | {"identities": self.identities, "held_out": self.held_out})
+        record |= {"identities": self.identities, "feedback": self.feedback, "held_out": self.held_out}
+        write_json(self.folder / "run.json", record)
 
     def carried(self) -> dict[str, Any]:
         """What is saved with the weights, so that they load as they were trained even without run.json."""
         settings = {name: getattr(self.config, name) for name in ("preset", *INHERITED, "lambda_rel", "lambda_attn")}
-        return {"settings": settings} | ({"base": self.base, "identities": self.identities} if self.config.lora else {})
+        return {"settings": settings, "feedback": self.feedback} | (
+            {"base": self.base, "identities": self.identities} if self.config.lora else {}
+        )
+
+    def note_other_feedback(self) -> None:
+        """An edit that adds no weights leaves no other trace."""
+        if self.config.mode == "regular" and self.feedback not in ("", feedback_digest()):
+            print(f"{self.folder} was trained with another Feedback than the one in model.py", file=sys.stderr)
 
     def find(self, role: str) -> Path:
         """The folder of the run's "base" or its "model". If that has moved, it is looked for nearby by its contents."""
@@ -117,8 +128,8 @@ def finished_run(folder: Path) -> Run | None:
         return run
     config = config_of(carried["settings"], folder)
     if not run:
-        base, identities = carried.get("base", ""), carried.get("identities", {})
-        return Run(folder, config, base, {}, read_relations(folder), finished=True, identities=identities)
+        known = {key: carried[key] for key in ("identities", "feedback") if key in carried}
+        return Run(folder, config, carried.get("base", ""), {}, read_relations(folder), finished=True, **known)
     if differing := [name for name in INHERITED if getattr(config, name) != getattr(run.config, name)]:
         raise UserError(
             f"{folder}: its run.json and its weights disagree on {flag(differing[0])}; one is another run's"
@@ -138,12 +149,14 @@ def make_prompter(folder: Path, base: Path, config: Config) -> Prompter:
     return Prompter(str(folder), config.mode, config.min_visual_tokens, config.max_visual_tokens, str(base))
 
 
-def assemble(qwen: PreTrainedModel, config: Config, relations: int, trained: Run | None) -> ReGuLaR:
+def assemble(
+    stock: PreTrainedModel, config: Config, relations: int, trained: Run | None, training: bool = False
+) -> ReGuLaR:
     """Wrap a pretrained model with the latent loop, and add LoRA and ReGFormer: a trained run's, or else new ones.
 
     With no relations to tell apart there is no ReGFormer.
     """
-    backbone = Backbone(qwen, config.checkpointing, config.visual_layer)
+    backbone = Backbone(stock, config.checkpointing, config.visual_layer)
     if trained and trained.config.lora:
         backbone.load_lora(trained.folder)
     elif config.lora:
@@ -155,8 +168,22 @@ def assemble(qwen: PreTrainedModel, config: Config, relations: int, trained: Run
         regformer = head(backbone.width, relations, config.regformer_width)
         if trained and trained.regformer_file.exists():
             load_regformer(regformer, trained)
-        regformer.to(qwen.dtype)
-    return ReGuLaR(backbone, config.latent_steps, regformer)
+        regformer.to(stock.dtype)
+    model = ReGuLaR(backbone, config.latent_steps, regformer)
+
+    # The rest is for code that has been edited to hold more weights.
+    added = (trained and saved_settings(trained.folder) or {}).get("added", [])
+    if config.mode != "regular":  # a baseline takes no steps
+        del model.loop.feedback
+        added = [name for name in added if not name.startswith(FEEDBACK)]
+    for weight in added_weights(model).values():
+        if weight.is_floating_point():
+            weight.data = weight.data.to(stock.dtype)
+    if trained or not training:
+        load_added(model, trained.folder if trained else Path(stock.name_or_path), added, may_be_new=training)
+    if trained:
+        trained.note_other_feedback()
+    return model
 
 
 def load_regformer(regformer: ReGFormer, run: Run) -> None:
@@ -191,8 +218,8 @@ class SavedModel:
         if latent_steps and self.config.mode != "regular":
             raise UserError(f"{self.name} was not trained with latent steps; leave out --latent-steps")
         config = self.config if latent_steps is None else replace(self.config, latent_steps=latent_steps)
-        qwen = load_qwen(str(self.backbone), getattr(torch, default_dtype()))
-        model = assemble(qwen, config, len(self.relations) if probe else 0, self.run)
+        stock = load_stock(str(self.backbone), getattr(torch, default_dtype()))
+        model = assemble(stock, config, len(self.relations) if probe else 0, self.run)
         return model.requires_grad_(False).to(default_device()).eval()
 
     def fingerprint(self) -> str:

@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import eval as evaluate
 import runs
 import train
+from backbones.backbone import load_stock
 from backbones.batch import make_batch
 from backbones.prompt import Prompter
 from common.images import open_image
@@ -23,7 +24,7 @@ from config import Config
 from data import NO_TARGET, Object, box_tokens, choose
 from experiments.oracle import oracle
 from losses import Targets, answer_loss, attention_loss, example_losses, relation_loss, total_loss
-from model import ReGuLaR, load_qwen
+from model import ReGuLaR
 from regformer import Facts, ReGFormer
 from tests.fixtures import RELATIONS, make_loader, make_model, metrics_of, read_lines, tiny_flags, write_lines
 from tests.launching import (
@@ -168,7 +169,7 @@ def test_without_latent_steps_the_logits_are_the_stock_models(base, examples):
     for i, ours in zip(micro.examples, model(micro.batch).logits.split(lengths), strict=True):
         inputs = stock_inputs(loader, i, spoken(loader, i))
         torch.testing.assert_close(
-            ours, load_qwen(base, torch.float32)(**inputs).logits[0, -len(ours) :], atol=2e-5, rtol=0
+            ours, load_stock(base, torch.float32)(**inputs).logits[0, -len(ours) :], atol=2e-5, rtol=0
         )
 
 
@@ -330,9 +331,9 @@ def test_an_answer_depends_neither_on_its_batch_nor_on_earlier_questions(base, e
 # Targets (§3.3, §3.4)
 
 
-def brightness(picture, qwen):
+def brightness(picture):
     """The brightest pixel that the tower is given for each visual token."""
-    if qwen:  # a row of pixel values is one patch, and four in a row make a token
+    if picture.pixels.shape[2] == 1:  # Qwen: a row of pixel values is one patch, and four in a row make a token
         return picture.pixels.float().view(math.prod(picture.grid), -1).amax(-1)
     return F.adaptive_max_pool2d(picture.pixels.float().amax(1), picture.grid).flatten()
 
@@ -354,7 +355,7 @@ def test_a_painted_box_lights_exactly_its_tokens(base):
         box = edges[0][0], edges[1][0], edges[0][1], edges[1][1]
         images[which].paste("white", box)
         pictures = [prompter.pixels(image) for image in images]
-        painted = torch.cat([brightness(picture, prompter.qwen) for picture in pictures]) > 127
+        painted = torch.cat([brightness(picture) for picture in pictures]) > 127
         assert box_tokens(Object("box", box, which), sizes, [p.grid for p in pictures]).tolist() == painted.tolist()
 
 

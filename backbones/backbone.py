@@ -1,43 +1,73 @@
-"""A Hugging Face model taken apart into the pieces that model.py calls, with its LoRA adapter, and saving it."""
+"""A Hugging Face model: loading it, taking it apart into the pieces that model.py calls, LoRA, and saving it."""
 
+import copy
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
-from transformers import AutoModelForImageTextToText, GenerationConfig
+from transformers import AutoModelForImageTextToText, GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from backbones.decoder import Decoder
-from backbones.families import is_qwen
+from backbones.families import family_of, load_config
 from backbones.folders import save_weights
 from backbones.tower import Tower
-from backbones.windows import batch_windows
-from common.errors import blaming
+from common.errors import UserError, blaming
+from common.files import write_json
 
-ADAPTER = "adapter_model.safetensors"
+ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+ADDED = "added.safetensors"  # beside an adapter, the weights that an edit of the code adds
+OUR_CLASS = {"AutoModelForImageTextToText": "modeling_regular.ReGuLaRForConditionalGeneration"}
+
+# Stock code would load a run and then answer without its latent steps. So a run's files hold one of these sentences in
+# place of a name that stock code must look up: the activation function, or the type of adapter. Stock code stops there
+# and quotes the sentence, and our own code puts the name back.
+NEEDS_OUR_CLASS = (
+    "This model needs its own generate: load it with AutoModelForImageTextToText and trust_remote_code=True"
+)
+NEEDS_OUR_CODE = "This model was trained with edits to the ReGuLaR code, and only that code can run it"
+NEEDS_MERGING = (
+    "This adapter needs the ReGuLaR code. For transformers, merge it: python prepare.py export RUN --out NEW"
+)
+
+
+def load_stock(name: str, dtype: torch.dtype) -> PreTrainedModel:
+    """The pretrained model, by its folder or its name on the hub. The paper's is Qwen/Qwen2.5-VL-7B-Instruct."""
+    with blaming(f"{name}: its weights are damaged or absent"):
+        stock, report = AutoModelForImageTextToText.from_pretrained(
+            name,
+            config=load_config(name),
+            dtype=dtype,
+            trust_remote_code=False,
+            attn_implementation="sdpa",  # it takes Decoder's boolean masks; eager attention would add them to scores
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # to name them below
+        )
+    if report["missing_keys"]:  # transformers would go on with random ones
+        raise UserError(f"{name}: weights are missing, such as {min(report['missing_keys'])}")
+    if report["mismatched_keys"]:
+        key, stored, wanted = min(report["mismatched_keys"])
+        raise UserError(f"{name}: weights have the wrong shape, such as {key}: {list(stored)} for {list(wanted)}")
+    return stock
 
 
 class Backbone:
     """The pieces share the stock model's weights, so saving `stock` saves what they learned."""
 
     def __init__(self, stock: Any, checkpointing: bool = False, visual_layer: int = 0) -> None:
-        self.stock = stock
+        self.stock, self.family = stock, family_of(stock.config.model_type)
+        self.pretrained: dict[str, nn.Parameter] = dict(stock.named_parameters())
         self.adapter: Any = None  # with LoRA, peft's wrapper around `stock`
-        inner, qwen = stock.model, is_qwen(stock.config)
-        text_model = inner.language_model if qwen else inner.text_model
+        text_model, encoder, projector = self.family.take_apart(stock)
         self.width: int = text_model.config.hidden_size
-        if stock.config.model_type == "qwen2_5_vl":
-            batch_windows(stock)
         # cuDNN's attention, torch's first choice on an H100, can give NaN gradients at some lengths (pytorch 196678).
         torch.backends.cuda.enable_cudnn_sdp(False)
-        encoder, projector = (inner.visual, None) if qwen else (inner.vision_model, inner.connector)
-        self.tower = Tower(encoder, projector, self.width)
+        self.tower = Tower(self.family, encoder, projector, self.width)
         self.embed, self.lm_head = text_model.embed_tokens, stock.lm_head
-        self.decoder = Decoder(text_model, three_axes=qwen, checkpointing=checkpointing, visual_layer=visual_layer)
+        self.decoder = Decoder(text_model, self.family, checkpointing, visual_layer)
         stop = stock.generation_config.eos_token_id
         self.stop_tokens = set(stop) if isinstance(stop, list) else {stop}
 
@@ -45,47 +75,62 @@ class Backbone:
         """Freeze the model, and give every linear map in the decoder a trainable update of this rank."""
         from peft import LoraConfig, get_peft_model
 
-        targets = r"model\.(language|text)_model\.layers\..*_proj"
-        config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets)
+        config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=self.family.lora_targets)
         self.adapter = get_peft_model(self.stock, config, autocast_adapter_dtype=False)
 
     def load_lora(self, folder: Path) -> None:
-        from peft import PeftModel
+        from peft import LoraConfig, PeftModel
 
         with blaming(f"{folder}: its adapter is damaged, or does not fit its base"):
+            config = LoraConfig.from_peft_type(
+                **json.loads((folder / ADAPTER_CONFIG).read_bytes()) | {"peft_type": "LORA"}
+            )
             options = {"is_trainable": True, "autocast_adapter_dtype": False, "strict_adapter_check": "error"}
-            self.adapter = PeftModel.from_pretrained(self.stock, folder, **options)
+            self.adapter = PeftModel.from_pretrained(self.stock, folder, config=config, **options)
 
     def merge_lora(self) -> None:
         """Add any adapter's updates into the stock weights."""
         if self.adapter:
             self.stock, self.adapter = self.adapter.merge_and_unload(), None
 
-    def trained_parameters(self) -> dict[str, nn.Parameter]:
-        """What `save` needs, by name: the adapter's parameters, or else all."""
+    def saved_parameters(self) -> dict[str, nn.Parameter]:
+        """What `save` needs, by name: the adapter's parameters, or else all the pretrained ones."""
         if self.adapter:
-            return {name: p for name, p in self.adapter.named_parameters() if p.requires_grad}
-        return dict(self.stock.named_parameters())
+            return {name: p for name, p in self.adapter.named_parameters() if ".lora_" in name}
+        return self.pretrained
 
-    def save(self, folder: Path, weights: dict[str, Tensor], settings: dict[str, Any], end_of_turn: int) -> None:
-        """The settings that the weights need go with them: into config.json, or into the adapter's file."""
-        if self.adapter:
-            from peft import get_peft_model_state_dict
+    def save_adapter(
+        self, folder: Path, weights: dict[str, Tensor], added: dict[str, Tensor], settings: dict[str, Any], guard: str
+    ) -> None:
+        """The settings that the weights need go into their file."""
+        from peft import get_peft_model_state_dict
 
-            base = settings["base"]  # peft would name the folder in this machine's cache of the hub
-            config = replace(self.adapter.active_peft_config, inference_mode=True, base_model_name_or_path=base)
-            config.save_pretrained(folder)
-            weights = get_peft_model_state_dict(self.adapter, weights, save_embedding_layers=False)
-            save_weights(weights, folder / ADAPTER, regular=json.dumps(settings))
-            return
+        config = self.adapter.active_peft_config.to_dict() | {"inference_mode": True, "peft_type": guard or "LORA"}
+        config["base_model_name_or_path"] = settings["base"]  # peft would name this machine's cache of the hub
+        write_json(folder / ADAPTER_CONFIG, config)
+        weights = get_peft_model_state_dict(self.adapter, weights, save_embedding_layers=False)
+        save_weights(weights, folder / ADAPTER, regular=json.dumps(settings))
+        if added:
+            save_weights(added, folder / ADDED)
+
+    def save(
+        self, folder: Path, weights: dict[str, Tensor], settings: dict[str, Any], end_of_turn: int, guard: str = ""
+    ) -> None:
+        """A whole model. The settings that its weights need go into config.json."""
         # save_pretrained would import DeepSpeed, so its work is done here. The weights get the key names of the
         # original files, which a model loaded in shards has forgotten and a new, empty one knows.
         with torch.device("meta"):
-            empty = AutoModelForImageTextToText.from_config(self.stock.config)
-        empty.config.architectures = [type(empty).__name__]
+            empty = AutoModelForImageTextToText.from_config(copy.deepcopy(self.stock.config))
+        config = empty.config
+        config.architectures = [type(empty).__name__]
         if settings:
-            empty.config.regular = settings
-        empty.config.save_pretrained(folder)
+            config.regular = settings
+        if guard:
+            config.regular = settings | {"hidden_act": config.text_config.hidden_act}
+            config.text_config.hidden_act = guard
+        if guard == NEEDS_OUR_CLASS:
+            config.auto_map = OUR_CLASS
+        config.save_pretrained(folder)
         # Greedy, as infer.py is. Qwen's own file asks for sampling and a repetition penalty.
         stop_tokens = [end_of_turn, *sorted(self.stop_tokens - {end_of_turn, None})]
         GenerationConfig(eos_token_id=stop_tokens, pad_token_id=end_of_turn).save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""The language model's layers, called one by one, with a cache of keys and values that gradients flow through.
+"""The language model's layers, called one by one, with a past that gradients flow through.
 
 Shapes: B examples, L prompt positions, S new positions, K positions so far, n visual tokens, d the model's width.
 """
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from backbones.batch import Batch
-
-KV = tuple[Tensor, Tensor]  # one pass's keys and values in one layer, each (B, heads, S, head width)
+from backbones.caches import Positions
+from backbones.families import Family
 
 
 class Past:
@@ -25,7 +25,7 @@ class Past:
         self.visual_states: Tensor | None = None  # (tokens, d): under --visual-layer, their states after that layer
         self.is_real, self.padded = batch.is_prompt, not batch.is_prompt.all()  # (B, K)
         self.positions = batch.positions  # (3, B, K): time, row and column, all equal for text; 0 on padding
-        self.chunks: dict[int, tuple[KV, ...]] = {}  # for each layer, what each pass added
+        self.layers: dict[int, tuple] = {}  # each layer's own past, such as its keys and values
 
     @property
     def v(self) -> Tensor:
@@ -37,46 +37,17 @@ class Past:
     def branch(self) -> "Past":
         """A copy to go on reading from, which leaves this one as it is."""
         other = copy.copy(self)
-        other.chunks = dict(self.chunks)
+        other.layers = dict(self.layers)
         return other
-
-
-class LayerCache:
-    """Stands in for Hugging Face's cache during one call of one layer.
-
-    The stock cache is changed in place, so it cannot be checkpointed. Here the past goes in as an argument and the new
-    keys and values come out as results. They are joined inside the checkpoint, so that no joined copy is kept for the
-    backward pass and memory does not grow with the number of steps.
-    """
-
-    def __init__(self, chunks: tuple[KV, ...]) -> None:
-        self.chunks = chunks
-
-    def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> KV:
-        self.new = self.joined = key, value
-        if self.chunks:
-            keys, values = zip(*self.chunks, self.new, strict=True)
-            self.joined = torch.cat(keys, dim=2), torch.cat(values, dim=2)
-        return self.joined
-
-
-def call_layer(
-    layer: nn.Module, h: Tensor, rotary: KV, mask: Tensor | None, chunks: tuple[KV, ...]
-) -> tuple[Tensor, tuple[KV, ...]]:
-    cache = LayerCache(chunks)
-    h = layer(h, attention_mask=mask, position_embeddings=rotary, cache=cache)
-    if torch.is_grad_enabled():
-        return h, (*chunks, cache.new)
-    return h, (cache.joined,)  # with no backward pass to come, one joined chunk is the cheaper
 
 
 class Decoder(nn.Module):
     """The stock decoder layers and final norm, with a past that gradients flow through."""
 
-    def __init__(self, text_model: Any, three_axes: bool, checkpointing: bool, visual_layer: int) -> None:
+    def __init__(self, text_model: Any, family: Family, checkpointing: bool, visual_layer: int) -> None:
         super().__init__()
         self.layers, self.norm, self.rotary = text_model.layers, text_model.norm, text_model.rotary_emb
-        self.three_axes, self.checkpointing, self.visual_layer = three_axes, checkpointing, visual_layer
+        self.family, self.checkpointing, self.visual_layer = family, checkpointing, visual_layer
 
     def read_prompt(self, prompt: Tensor, past: Past) -> Tensor:
         """(B, L, d) -> (B, 1, d), the state at each row's last real token."""
@@ -94,14 +65,15 @@ class Decoder(nn.Module):
         return self.norm(self.run_layers(h, positions, mask if needed else None, past))
 
     def run_layers(self, h: Tensor, positions: Tensor, mask: Tensor | None, past: Past) -> Tensor:
-        rotary = self.rotary(h, positions if self.three_axes else positions[0])
-        first_pass = not past.chunks  # the prompt's, which alone has images
+        first_pass = not past.layers  # the prompt's, which alone has images and padding
+        rotary = self.rotary(h, self.family.rotary_input(positions))
+        where = Positions(rotary, mask, past.is_real if first_pass and past.padded else None)
         for i, layer in enumerate(self.layers):
-            arguments = layer, h, rotary, mask, past.chunks.get(i, ())
+            arguments = layer, h, where, past.layers.get(i, ())
             if self.checkpointing and torch.is_grad_enabled():
-                h, past.chunks[i] = checkpoint(call_layer, *arguments, use_reentrant=False)
+                h, past.layers[i] = checkpoint(self.family.call_layer, *arguments, use_reentrant=False)
             else:
-                h, past.chunks[i] = call_layer(*arguments)
+                h, past.layers[i] = self.family.call_layer(*arguments)
             if first_pass and i < len(past.deepstack):
                 h = h.index_put((past.is_image,), h[past.is_image] + past.deepstack[i])
             if first_pass and i + 1 == self.visual_layer:

@@ -15,7 +15,7 @@ from common.files import remembered_digest
 from common.latest import KEPT, STARTER
 
 # All but the backbone's weights
-SMALL_FILES = ["*.json", "*.jsonl", "*.txt", "*.jinja", "*.model", "*.npz", "adapter_model.*", "regformer.*"]
+SMALL_FILES = ["*.json", "*.jsonl", "*.txt", "*.jinja", "*.model", "*.npz", "adapter_model.*", "added.*", "regformer.*"]
 
 
 def local_folder(name: str, revision: str | None = None, weights: bool = True) -> Path:

@@ -13,10 +13,8 @@ import numpy as np
 import torch
 from PIL import Image
 from tokenizers import Tokenizer
-from torchvision.transforms.v2.functional import pil_to_tensor, resize
-from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-from backbones.families import is_qwen, load_config, load_processor
+from backbones.families import family_of, load_config, load_processor
 from backbones.tower import Pixels
 from common.errors import UserError, blaming
 from data import Grid, Size
@@ -39,18 +37,12 @@ class Prompter:
     def __init__(self, name: str, mode: str, min_visual_tokens: int, max_visual_tokens: int, base: str = "") -> None:
         """From the processor in the folder `name`. An adapter's folder has no config.json, so its base gives that."""
         config = load_config(base or name)
-        self.mode, self.qwen = mode, is_qwen(config)
+        self.mode, self.family = mode, family_of(config.model_type)
         self.max_tokens = min(MAX_TOKENS, config.text_config.max_position_embeddings)
         self.image_token: int = config.image_token_id
         self.processor = load_processor(name, config)
-        images = self.processor.image_processor
         self.min_visual_tokens, self.max_visual_tokens = min_visual_tokens, max_visual_tokens
-        if self.qwen:
-            self.token_side: int = images.patch_size * images.merge_size  # pixels: 28, or 32 in Qwen3-VL
-            images.size.shortest_edge = min_visual_tokens * self.token_side**2  # despite their names, these are areas
-            images.size.longest_edge = max_visual_tokens * self.token_side**2
-        else:
-            images.do_image_splitting = False  # one grid an image, so that a box is one patch of tokens
+        self.family.set_up(self.processor, min_visual_tokens, max_visual_tokens)
 
         # The same tokenizer without its control tokens: a question that spells one stays text.
         full = self.processor.tokenizer.backend_tokenizer
@@ -76,10 +68,7 @@ class Prompter:
     def render(self, images: int, reply: list[dict[str, Any]]) -> str:
         asked = {"role": "user", "content": [*[{"type": "image"}] * images, {"type": "text", "text": SLOT}]}
         text = self.processor.apply_chat_template([asked, *reply], tokenize=False, add_generation_prompt=not reply)
-        if self.qwen:
-            return text
-        edge = "<fake_token_around_image>"  # SmolVLM's processor, not its template, puts these around an image
-        return text.replace("<image>", f"{edge}<global-img><image>{edge}")
+        return self.family.mark_images(text)
 
     def split(self, template: str) -> list[str]:
         """Control tokens, and the stretches of text between them."""
@@ -87,12 +76,7 @@ class Prompter:
 
     def grid(self, size: Size, most: int | None = None) -> Grid:
         """The rows and columns of visual tokens for an image of this size, if need be with fewer than usual."""
-        if not self.qwen:
-            side = round(self.processor.image_seq_len**0.5)
-            return side, side
-        areas = (tokens * self.token_side**2 for tokens in (self.min_visual_tokens, most or self.max_visual_tokens))
-        height, width = smart_resize(size[1], size[0], self.token_side, *areas)
-        return height // self.token_side, width // self.token_side
+        return self.family.grid(self.processor, size, self.min_visual_tokens, most or self.max_visual_tokens)
 
     def grids(self, sizes: Sequence[Size], total: int = 0) -> list[Grid]:
         """For an example's images. To keep to a total of visual tokens, the largest are shrunk to an equal size."""
@@ -108,18 +92,9 @@ class Prompter:
         ]
 
     def pixels(self, image: Image.Image, grid: Grid | None = None) -> Pixels:
-        images, (rows, columns) = self.processor.image_processor, grid or self.grid(image.size)
-        as_bytes = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
+        images, grid = self.processor.image_processor, grid or self.grid(image.size)
         mean, std = (torch.tensor(x) * (1 / images.rescale_factor) for x in (images.image_mean, images.image_std))
-        if not self.qwen:
-            pixels = images([image], **as_bytes).pixel_values[0]  # (1, 3, height, width)
-            return Pixels(pixels.byte(), (rows, columns), mean[:, None, None], std[:, None, None])
-        resized = resize(pil_to_tensor(image), [rows * self.token_side, columns * self.token_side], images.resample)
-        patches = images([resized], do_resize=False, **as_bytes).pixel_values
-        # Qwen takes an image as a video of identical frames. One is kept, and subtracting the mean repeats it.
-        frames = images.temporal_patch_size
-        pixels = patches.unflatten(1, (3, frames, -1))[:, :, :1].clone()  # (patches, colours, 1, a patch's pixels)
-        return Pixels(pixels, (rows, columns), mean[:, None, None].repeat(1, frames, 1), std[:, None, None])
+        return Pixels(self.family.pixels(self.processor, image, grid), grid, mean[:, None, None], std[:, None, None])
 
     def encode(
         self, question: str, grids: Sequence[Grid], answer: str | None = None, rationale: str | None = None
@@ -139,7 +114,7 @@ class Prompter:
             else:
                 prompt += self.words(piece.replace(SLOT, question))
         prompt += self.opening
-        positions = self.positions(len(prompt), images)
+        positions = self.family.positions(len(prompt), images)
 
         reply = list(self.closing)
         if rationale is not None:
@@ -147,16 +122,6 @@ class Prompter:
         if answer is not None:
             reply += [*self.words(self.answer_form.replace(SLOT, answer)), self.end_of_turn]
         return Tokens(prompt, positions, reply)
-
-    def positions(self, length: int, images: Sequence[tuple[int, int, int]]) -> np.ndarray:
-        """(3, length). Qwen places an image's tokens on a grid, and goes on from the largest position that it used."""
-        positions = np.tile(np.arange(length), (3, 1))
-        if self.qwen:
-            for first, rows, columns in images:
-                end = first + rows * columns
-                positions[:, first:end] = positions[0, first] + np.indices((1, rows, columns)).reshape(3, -1)
-                positions[:, end:] -= rows * columns - max(rows, columns)
-        return positions
 
     def check_length(self, tokens: Tokens, latent_steps: int, where: str) -> None:
         length = len(tokens.prompt) + latent_steps + len(tokens.reply)

@@ -3,13 +3,13 @@
 Shapes: n visual tokens of one image, d the language model's width.
 """
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from backbones.families import Family
 from data import Grid
 
 
@@ -40,10 +40,10 @@ class Tower(nn.Module):
     every rank makes it.
     """
 
-    def __init__(self, encoder: nn.Module, projector: nn.Module | None, width: int) -> None:
+    def __init__(self, family: Family, encoder: nn.Module, projector: nn.Module | None, width: int) -> None:
         super().__init__()
-        self.width = width
-        self.encoder, self.projector = encoder, projector  # Qwen's encoder has its projector inside
+        self.family, self.width = family, width
+        self.encoder, self.projector = encoder, projector
         self.requires_grad_(False)
 
     def forward(self, images: Sequence[Pixels | Encoded]) -> tuple[Tensor, Sequence[Tensor]]:
@@ -60,15 +60,8 @@ class Tower(nn.Module):
     @torch.no_grad()
     def encode(self, images: Sequence[Pixels]) -> Sequence[Tensor]:
         weight = next(self.parameters())
-        if self.projector:  # SmolVLM
-            return [self.projector(self.encoder(image.normalized(weight)).last_hidden_state)[0] for image in images]
-        if not images:
-            return []
-        patches = [(1, 2 * image.grid[0], 2 * image.grid[1]) for image in images]  # a token is 2 x 2 patches
-        pixels = torch.cat([image.normalized(weight) for image in images]).flatten(1)
-        output = self.encoder(pixels, grid_thw=torch.tensor(patches, device=weight.device))
-        tokens = torch.cat([output.pooler_output, *output.get("deepstack_features", ())], dim=1)
-        return tokens.split([math.prod(image.grid) for image in images])
+        pixels, grids = [image.normalized(weight) for image in images], [image.grid for image in images]
+        return self.family.encode(self.encoder, self.projector, pixels, grids) if images else []
 
 
 class ImageCache:

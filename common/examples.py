@@ -19,7 +19,7 @@ from common.images import MAX_IMAGES
 from common.records import without_repeats
 from data import HAS_ATTRIBUTE, WORD, Example, Object, Triplet, find_anchors, find_targets
 
-FORMAT = 2  # of runs. One of format 1 goes on reading its examples as it did
+FORMAT = 3  # of runs. One of format 1 goes on reading its examples as it did
 BY_LETTER = "Answer with the option's letter from the given choices directly."
 FIELDS = ("id", "images", "question", "answer", "objects", "relations", "targets")
 OTHER_WORDS_FOR_RELATIONS = ("relationships", "relationship", "triplets", "triples", "edges", "scene_graph")

@@ -14,6 +14,7 @@ import transformers
 from PIL import Image
 
 from backbones.backbone import Backbone
+from backbones.families import Qwen25VL
 from backbones.prompt import Prompter
 from backbones.tower import Tower
 from common.corpus import Corpus
@@ -47,7 +48,7 @@ def seconds_to_receive(prompter: Prompter, folder: Path) -> list[float]:
 def attention_calls(qwen: transformers.PreTrainedModel, prompter: Prompter) -> tuple[int, int]:
     """Of the stock tower, and of ours."""
     images = [prompter.pixels(Image.new("RGB", PHOTO_SIZE))] * PHOTOS
-    tower, counts = Tower(qwen.model.visual, None, pretrain.WIDTH), []
+    tower, counts = Tower(Qwen25VL(), qwen.model.visual, None, pretrain.WIDTH), []
     for _ in range(2):
         with torch.profiler.profile() as profile:
             tower(images)

@@ -14,19 +14,20 @@ import numpy as np
 import pytest
 import torch
 import transformers
+import transformers.dynamic_module_utils
 from huggingface_hub.constants import HF_HOME
 from PIL import Image
 from safetensors.torch import load_file
 
 import train
-from backbones.backbone import Backbone
+from backbones.backbone import Backbone, load_stock
 from backbones.prompt import Prompter
 from common.corpus import Corpus
 from common.photos import Seen
 from common.split import held_out_examples
 from config import flag, make_config
 from data import HAS_ATTRIBUTE
-from model import ReGuLaR, load_qwen
+from model import ReGuLaR
 from regformer import ReGFormer
 from tests.launching import ROOT, call, warm_up
 from toy import pretrain
@@ -59,6 +60,7 @@ def private_cache(tmp_path_factory):
     """Keep the tests' checked files out of the user's cache, but leave downloaded models where they are."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", HF_HOME)
+        patch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         warm_up()
         torch.set_num_threads(1)  # the models are tiny, and `make test` runs two tests at a time
@@ -85,16 +87,18 @@ def tied(qwen, tmp_path_factory):
     return str(folder)
 
 
-@pytest.fixture(scope="session")
-def smol(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("smol")
+def write_smol(folder, kind):
+    """`kind` is how the names of the family's classes begin in transformers."""
     torch.manual_seed(0)
     tokenizer = pretrain.make_processor(TEXTS).tokenizer
-    tokenizer.add_special_tokens({"extra_special_tokens": ["<global-img>"]})
-    images = transformers.Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 64})
-    processor = transformers.Idefics3Processor(images, tokenizer, image_seq_len=16, chat_template=SMOL_TEMPLATE)
+    added = ["<global-img>", "<fake_token_around_image>", "<image>", "<end_of_utterance>"]
+    tokenizer.add_special_tokens({"extra_special_tokens": added})
+    sizes = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 64}}
+    parts = [getattr(transformers, f"{kind}ImageProcessor")(**sizes), tokenizer]
+    parts += [transformers.SmolVLMVideoProcessor()] if kind == "SmolVLM" else []
+    processor = getattr(transformers, f"{kind}Processor")(*parts, image_seq_len=16, chat_template=SMOL_TEMPLATE)
     layers = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
-    config = transformers.Idefics3Config(
+    config = getattr(transformers, f"{kind}Config")(
         vision_config=layers | {"image_size": 64, "patch_size": 8},
         text_config=layers
         | {"model_type": "llama", "vocab_size": len(tokenizer), "num_key_value_heads": 2, "initializer_range": 0.1}
@@ -103,30 +107,67 @@ def smol(tmp_path_factory):
         pad_token_id=0,
         scale_factor=2,
     )
-    transformers.Idefics3ForConditionalGeneration(config).save_pretrained(folder)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     processor.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def smol(tmp_path_factory):
+    return write_smol(tmp_path_factory.mktemp("smol"), "Idefics3")
+
+
+@pytest.fixture(scope="session")
+def smol2(tmp_path_factory):
+    return write_smol(tmp_path_factory.mktemp("smol2"), "SmolVLM")
+
+
+def write_newer_qwen(folder, config_class, template, text, vision):
+    torch.manual_seed(0)
+    tokenizer = pretrain.make_processor(TEXTS).tokenizer
+    older = pretrain.make_model(tokenizer, layers=3, key_value_heads=2).config.to_dict()
+    sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    same = (*sizes, "num_key_value_heads", "initializer_range", "rope_parameters", "eos_token_id")
+    tower = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "num_position_embeddings": 16}
+    config = config_class(
+        text_config={key: older["text_config"][key] for key in same} | {"head_dim": 16} | text,
+        vision_config=tower | {"out_hidden_size": 64, "initializer_range": 0.1} | vision,
+        **{key: value for key, value in older.items() if key.startswith(("image_", "video_")) or "n_start" in key},
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    for name, p in model.named_parameters():
+        if name.endswith("A_log"):  # slow forgetting, so that a slip in the recurrent state shows
+            p.data.uniform_(-4, -2)
+    model.save_pretrained(folder)
+    images, videos = transformers.Qwen2VLImageProcessor(patch_size=16), transformers.Qwen3VLVideoProcessor()
+    transformers.Qwen3VLProcessor(images, tokenizer, videos, template).save_pretrained(folder)
     return str(folder)
 
 
 @pytest.fixture(scope="session")
 def qwen3(tmp_path_factory):
     """With two levels of deepstack, and a template that has a system turn and role names, as real Qwens do."""
-    folder = tmp_path_factory.mktemp("qwen3")
-    torch.manual_seed(0)
-    tokenizer = pretrain.make_processor(TEXTS).tokenizer
-    older = pretrain.make_model(tokenizer, layers=3, key_value_heads=2).config.to_dict()
-    sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    same = (*sizes, "num_key_value_heads", "initializer_range", "rope_parameters", "eos_token_id")
-    vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "num_position_embeddings": 16}
-    config = transformers.Qwen3VLConfig(
-        text_config={key: older["text_config"][key] for key in same} | {"head_dim": 16},
-        vision_config=vision | {"out_hidden_size": 64, "deepstack_visual_indexes": [0, 1], "initializer_range": 0.1},
-        **{key: value for key, value in older.items() if key.startswith(("image_", "video_")) or "n_start" in key},
+    vision = {"deepstack_visual_indexes": [0, 1]}
+    return write_newer_qwen(tmp_path_factory.mktemp("qwen3"), transformers.Qwen3VLConfig, QWEN_TEMPLATE, {}, vision)
+
+
+@pytest.fixture(scope="session")
+def qwen35(tmp_path_factory):
+    """With linear attention on both sides of a full layer, and a template that opens a passage of reasoning."""
+    text = {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "partial_rotary_factor": 1.0}
+    text |= {
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    }
+    thought = "<think>\n\n</think>\n\n"
+    template = QWEN_TEMPLATE.replace(
+        "{% for part", "{% if m.role == 'assistant' %}" + thought + "{% endif %}{% for part"
     )
-    transformers.Qwen3VLForConditionalGeneration(config).save_pretrained(folder)
-    images, videos = transformers.Qwen2VLImageProcessor(patch_size=16), transformers.Qwen3VLVideoProcessor()
-    transformers.Qwen3VLProcessor(images, tokenizer, videos, QWEN_TEMPLATE).save_pretrained(folder)
-    return str(folder)
+    template += "{% if add_generation_prompt %}{% if enable_thinking is false %}" + thought
+    template += "{% else %}<think>\n{% endif %}{% endif %}"
+    return write_newer_qwen(tmp_path_factory.mktemp("qwen35"), transformers.Qwen3_5Config, template, text, {})
 
 
 @pytest.fixture(scope="session")
@@ -136,7 +177,7 @@ def run(qwen, examples, tmp_path_factory):
     return folder
 
 
-@pytest.fixture(params=["qwen", "qwen3", "smol"])
+@pytest.fixture(params=["qwen", "qwen3", "qwen35", "smol"])
 def base(request):
     return request.getfixturevalue(request.param)
 
@@ -242,7 +283,7 @@ def make_loader(base, examples, **settings):
 
 
 def make_model(base, T, checkpointing=False, dtype=torch.float32):
-    backbone = Backbone(load_qwen(base, dtype), checkpointing)
+    backbone = Backbone(load_stock(base, dtype), checkpointing)
     torch.manual_seed(0)
     regformer = ReGFormer(backbone.width, len(RELATIONS), d_r=16).to(dtype)
     regformer.gate.data.fill_(0.5)  # open, so that the cross-attention stack matters
@@ -252,6 +293,16 @@ def make_model(base, T, checkpointing=False, dtype=torch.float32):
 def tiny_flags(base, examples):
     flags = [word for name, value in PINNED.items() for word in (flag(name), value)]
     return [*flags, "--batch-size", 5, "--checkpointing", "--no-cache-images", "--model", base, "--data", examples]
+
+
+def edited_code(folder, **edits):
+    """A copy of the code. Each edit names a root file, and gives some of its text and what takes that text's place."""
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "out", "data", "docs", "starter", "test*"))
+    for name, (old, new) in edits.items():
+        text = (folder / f"{name}.py").read_text()
+        assert old in text
+        (folder / f"{name}.py").write_text(text.replace(old, new, 1))
+    return folder
 
 
 def read_lines(path):

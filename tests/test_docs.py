@@ -58,7 +58,10 @@ def test_commands_and_flags_exist(page, capsys):
         words = shlex.split(rest.replace("SOURCE", "gqa"))
         usage = help_of(capsys, script, *words)  # the values before --help are checked too
         assert {word for word in words if word.startswith("--")} <= set(re.findall(r"--[\w-]+", usage)), rest
-    usages = [help_of(capsys, *words.split()) for words in (*SCRIPTS, "prepare gqa", "prepare coco", "prepare mix")]
+    usages = [
+        help_of(capsys, *words.split())
+        for words in (*SCRIPTS, "prepare gqa", "prepare coco", "prepare llava", "prepare scene", "prepare mix")
+    ]
     assert (
         set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text))
         <= set(re.findall(r"--[\w-]+", " ".join(usages))) | OF_LAUNCHERS | OF_OTHERS

@@ -26,7 +26,7 @@ from evaluation.interventions import INTERVENTIONS, Condition, Latents, find_don
 from evaluation.predictions import judge
 from evaluation.prompts import make_prompts
 from evaluation.scores import Score, add_grounding
-from tests.fixtures import read_lines, tiny_flags, write_lines
+from tests.fixtures import edited_code, read_lines, tiny_flags, write_lines
 from tests.launching import (
     ROOT,
     call,
@@ -128,11 +128,11 @@ def test_a_killed_run_goes_on_where_it_stopped_and_a_finished_one_is_never_reuse
 
 
 def test_edited_code_does_not_finish_the_old_codes_evaluation(run, examples, tmp_path):
-    code = shutil.copytree(ROOT, tmp_path / "code", ignore=shutil.ignore_patterns(".*", "out", "data", "docs"))
+    code = edited_code(tmp_path / "code")
     flags = "--checkpoint", run, "--data", examples, "--max-new-tokens", 4, "--limit", 4, "--json", "--out", tmp_path
     before = Path(json.loads(finish(fork(code / "eval.py", *flags))[0])["predictions"])
     shutil.copy(before, before.with_suffix(".unfinished"))
-    (code / "model.py").write_text((code / "model.py").read_text().replace("z = [h]", "z = [0 * h]"))
+    (code / "model.py").write_text((code / "model.py").read_text().replace("return h\n", "return 0 * h\n"))
     after = json.loads(finish(fork(code / "eval.py", *flags))[0])["predictions"]
     assert [old["prediction"] for old in read_lines(before)] != [new["prediction"] for new in read_lines(after)]
 

@@ -2,14 +2,24 @@
 
 import json
 import re
+import runpy
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
+from peft import PeftModel
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import (
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    DynamicCache,
+    GenerationConfig,
+    Qwen2_5_VLForConditionalGeneration,
+    dynamic_module_utils,
+)
 
 import eval as evaluate
 import infer
@@ -34,8 +44,8 @@ def stock_inputs(folder, examples, side="left"):
     return processor, processor(text=texts, images=images, padding=True, padding_side=side, return_tensors="pt")
 
 
-def stock_replies(folder, examples, side="left", trusted=True):
-    model = AutoModelForImageTextToText.from_pretrained(folder, trust_remote_code=trusted)
+def stock_replies(folder, examples, side="left"):
+    model = AutoModelForImageTextToText.from_pretrained(folder, trust_remote_code=True)
     processor, inputs = stock_inputs(folder, examples, side)
     output = model.generate(**inputs, max_new_tokens=NEW_TOKENS, output_logits=True, return_dict_in_generate=True)
     prompts, answers = output.sequences.tensor_split([inputs.input_ids.shape[1]], dim=1)
@@ -64,7 +74,99 @@ def test_transformers_alone_takes_the_same_steps(base, examples, tmp_path):
     ours = our_replies(tmp_path, examples)
     for side in ("left", "right"):
         assert_same(ours, stock_replies(tmp_path, examples, side))
-    assert not torch.allclose(ours[1], stock_replies(tmp_path, examples, trusted=False)[1], atol=1e-2)
+
+
+def test_so_does_smolvlm2(smol2, examples, tmp_path):
+    test_transformers_alone_takes_the_same_steps(smol2, examples, tmp_path)
+
+
+def load(folder, **options):
+    return AutoModelForImageTextToText.from_pretrained(folder, **{"trust_remote_code": True} | options)
+
+
+def test_stock_code_stops_where_it_would_skip_the_steps(run, examples, tmp_path):
+    load(run).save_pretrained(again := tmp_path / "again")
+    AutoProcessor.from_pretrained(run).save_pretrained(again)
+    for replies in (our_replies, stock_replies):
+        assert_same(our_replies(run, examples), replies(again, examples))
+    for folder in (run, again):
+        for stock_class in (AutoModelForImageTextToText, Qwen2_5_VLForConditionalGeneration):
+            with pytest.raises(KeyError, match="trust_remote_code=True"):
+                stock_class.from_pretrained(folder, attn_implementation="eager")
+    (again / "modeling_regular.py").unlink()
+    with pytest.raises(OSError, match="modeling_regular.py"):
+        load(again)
+
+
+def test_it_stops_if_the_module_cache_cannot_be_written(run, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "file" / "modules"))
+    with pytest.raises(OSError):
+        load(run)
+
+
+def test_our_loader_runs_no_code_from_a_models_folder(run, examples, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    (copy / "modeling_regular.py").write_text("raise SystemExit('the code in the folder ran')")
+    assert_same(our_replies(run, examples), our_replies(copy, examples))
+    call(train, *tiny_flags(copy, examples), "--mode", "sft", "--out", plain := tmp_path / "plain")
+    assert "auto_map" not in (plain / "config.json").read_text() and not list(plain.glob("*.py"))
+    assert type(load(plain, trust_remote_code=False)) is Qwen2_5_VLForConditionalGeneration
+
+
+def test_lengths_streams_and_penalties_see_only_the_users_tokens(run, examples):
+    model, inputs = load(run), stock_inputs(run, examples)[1]
+    L, greedy = inputs.input_ids.shape[1], model.generate(**inputs, max_new_tokens=3)
+    assert greedy.shape[1] == L + 3
+    for limit in ({"max_length": L + 3}, {"generation_config": GenerationConfig(max_length=L + 3)}):
+        assert model.generate(**inputs, **limit).equal(greedy)
+    one = {"input_ids": inputs.input_ids[2:3], "attention_mask": inputs.attention_mask[2:3], "max_new_tokens": 3}
+    one["eos_token_id"] = greedy[2, L].item()
+    assert [model.generate(**one, min_length=L + more).shape[1] > L + 1 for more in (0, 1)] == [False, True]
+
+    streamed, seen = [], []
+    streamer = SimpleNamespace(put=lambda tokens: streamed.append(tokens.view(4, -1)), end=lambda: None)
+    watch = [lambda tokens, scores: (seen.append(tokens), scores)[1]]
+    model.generate(**inputs, max_new_tokens=3, streamer=streamer, logits_processor=watch)
+    assert torch.cat(streamed, dim=1).equal(greedy) and seen[-1].equal(greedy[:, :-1])
+
+
+def test_an_option_that_cannot_work_is_refused_by_name(run, examples):
+    model, inputs = load(run), stock_inputs(run, examples)[1]
+    options = {"cache_implementation": "static", "prompt_lookup_num_tokens": 3, "assistant_model": model}
+    for name, value in (options | {"cache": DynamicCache(), "pixel_values_videos": torch.ones(2)}).items():
+        with pytest.raises(ValueError, match=f"`{name}` cannot be used"):
+            model.generate(**inputs, **{name: value})
+    with pytest.raises(ValueError, match="continuous batching"):
+        model.generate_batch(inputs.input_ids.tolist())
+    model.generation_config.cache_implementation = "static"
+    with pytest.raises(ValueError, match="`cache_implementation`"):
+        model.generate(**inputs)
+
+
+def test_the_plug_in_for_lmms_eval_gives_our_replies(run, qwen, examples, monkeypatch):
+    """lmms-eval needs an environment of its own, so its three classes are stood in for."""
+
+    def messages(messages):
+        return SimpleNamespace(to_hf_messages=lambda: messages)
+
+    names = {"lmms": type("lmms", (), {"rank": 0}), "ModelManifest": dict, "ChatMessages": messages}
+    for module in ("", ".api", ".api.model", ".models", ".models.registry_v2", ".protocol"):
+        monkeypatch.setitem(sys.modules, f"lmms_eval{module}", SimpleNamespace(**names))
+    plug_in = runpy.run_path(ROOT / "evaluation/lmms_plugin/regular_lmms.py")["ReGuLaR"]
+
+    def to_messages(record):
+        images = [{"type": "image", "image": Image.open(examples.with_name(name))} for name in record["images"]]
+        return [{"role": "user", "content": [*images, {"type": "text", "text": record["question"]}]}]
+
+    model = plug_in(str(run), batch_size="3", device="cpu")
+    model.task_dict = {"task": {"test": read_lines(examples)}}
+    asked = [
+        SimpleNamespace(args=("", to_messages, {"max_new_tokens": NEW_TOKENS}, i, "task", "test")) for i in range(4)
+    ]
+    assert model.generate_until(asked) == our_replies(run, examples)[0]
+    with pytest.raises(ValueError, match="a stock model"):
+        plug_in(qwen, device="cpu")
 
 
 @pytest.mark.parametrize("mode", ["text", "sft"])
@@ -102,13 +204,16 @@ def test_the_cards_code_runs_where_none_of_ours_can_be_imported(run, examples, t
 
 def test_the_card_says_what_the_run_is_and_names_no_folder(run, qwen, examples):
     card = (run / "README.md").read_text()
-    assert all(fact in card for fact in ("| Base | qwen", "examples.jsonl", "T = 4", "skips the latent steps"))
+    assert all(fact in card for fact in ("| Base | qwen", "examples.jsonl", "T = 4", "stops with an error"))
     assert str(examples.parents[1]) not in card
 
 
 def test_a_merged_adapter_is_the_same_model(qwen, examples, tmp_path):
     lora, merged = tmp_path / "lora", tmp_path / "merged"
     call(train, *tiny_flags(qwen, examples), "--lora", 4, "--lr", 0.01, "--out", lora)
+    for load_alone in (load, lambda folder: PeftModel.from_pretrained(load(qwen), folder)):
+        with pytest.raises((KeyError, ValueError), match="prepare.py export"):
+            load_alone(lora)
     with full_disk(after_bytes=50_000), pytest.raises((UserError, OSError)):
         call(prepare, "export", lora, "--out", merged)
     assert [path.name for path in tmp_path.iterdir()] == ["lora"]

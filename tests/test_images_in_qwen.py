@@ -12,9 +12,8 @@ from PIL import Image
 import runs
 import train
 from ask import ask_one
-from backbones.backbone import Backbone
+from backbones.backbone import Backbone, load_stock
 from backbones.prompt import Prompter
-from model import load_qwen
 from test_regular import stock_inputs
 from tests.fixtures import SHARED, make_loader, make_model, needs_samples, photo, tiny_flags, write_lines
 from tests.launching import ROOT, call
@@ -57,15 +56,14 @@ def real_qwen(request, tmp_path_factory):
 @torch.no_grad()
 def test_with_qwens_own_files_the_tokens_pixels_and_logits_are_the_stock_ones(real_qwen, examples):
     loader, model = make_loader(real_qwen, examples, mode="sft"), make_model(real_qwen, T=0)
-    stock = load_qwen(real_qwen, torch.float32)
+    stock = load_stock(real_qwen, torch.float32)
     for i in range(3):
         inputs = stock_inputs(loader, i, f"{loader.corpus[i].answer}<|im_end|>")
         ((_, batch, *_),) = loader.micro_batches([i], loader.config.latent_steps, "")
         assert torch.cat([batch.prompt, batch.reply], dim=1).equal(inputs.input_ids)
         if batch.images:
-            assert torch.cat([image.normalized(torch.ones(1)).flatten(1) for image in batch.images]).equal(
-                inputs.pixel_values
-            )
+            frames = torch.cat([image.normalized(torch.ones(1)) for image in batch.images])
+            assert frames.repeat(1, 1, 2, 1).flatten(1).equal(inputs.pixel_values)
         ours = model(batch).logits
         torch.testing.assert_close(ours, stock(**inputs).logits[0, -len(ours) - 1 : -1], atol=1e-4, rtol=0)
     stops = loader.prompter.processor.tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"])

@@ -61,7 +61,7 @@ def test_it_is_a_library_beside_a_users_modules_of_the_same_names(installed, run
 def test_the_command_works_from_any_folder(installed, tmp_path):
     regular = installed / "bin/regular"
     out, _ = finish(start_process(regular, "--local_rank=0", "prepare", "scene", "--out", "x.png", cwd=tmp_path))
-    assert out.startswith("What")
+    assert out.startswith("Where")
     for mode in ("data", "gather"):
         assert f"regular bench {mode}" in finish(start_process(regular, "bench", mode, "--help", cwd=tmp_path))[0]
 

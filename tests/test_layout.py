@@ -2,19 +2,18 @@
 
 import ast
 import re
-import shutil
 import sys
 from pathlib import Path
 
 from PIL import Image
 
 import runs
-from tests.fixtures import metrics_of, tiny_flags
+from tests.fixtures import edited_code, metrics_of, tiny_flags
 from tests.launching import ROOT, finish, fork, start_process
 
 # A module imports only from its own folder and from earlier lines.
 ORDER = [
-    {"data", "regformer", "custom_generate"},
+    {"data", "regformer"},
     {"losses"},
     {"common", "variants"},
     {"backbones"},
@@ -72,20 +71,13 @@ def test_loading_a_model_reads_run_json_once(run, monkeypatch):
 
 
 def test_a_fourth_loss_takes_a_line_in_each_of_two_files(run, qwen, examples, tmp_path):
-    for path in SOURCE:
-        copy = tmp_path / path.relative_to(ROOT)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copy(path, copy)
-    for file, before, line in (
-        (
-            "losses.py",
-            '        "rel": relation',
-            '        "entropy": -(facts.log_p.exp() * facts.log_p).sum((1, 2)),\n',
-        ),
-        ("config.py", "    lambda_rel:", '    lambda_entropy: float = setting(0.0, "weight of the entropy")\n'),
-    ):
-        (tmp_path / file).write_text((tmp_path / file).read_text().replace(before, line + before))
-    finish(fork(tmp_path / "train.py", *tiny_flags(qwen, examples), "--lambda-entropy", 50, "--out", tmp_path / "run"))
+    rel, weight = '        "rel": relation', "    lambda_rel:"
+    code = edited_code(
+        tmp_path / "code",
+        losses=(rel, f'        "entropy": -(facts.log_p.exp() * facts.log_p).sum((1, 2)),\n{rel}'),
+        config=(weight, f'    lambda_entropy: float = setting(0.0, "weight of the entropy")\n{weight}'),
+    )
+    finish(fork(code / "train.py", *tiny_flags(qwen, examples), "--lambda-entropy", 50, "--out", tmp_path / "run"))
     three, four = metrics_of(run), metrics_of(tmp_path / "run")
     assert four[-1].keys() - three[-1].keys() == {"entropy", "val_entropy"}
     assert four[0]["grad_norm"] > 1.1 * three[0]["grad_norm"]

@@ -185,7 +185,7 @@ def test_a_run_without_deepspeed_never_imports_it_and_leaves_a_whole_folder(qwen
     assert "tokens/s=" in err and all(r["tokens_per_second"] > 0 for r in read_lines(folder / "metrics.jsonl"))
     names = {path.name for path in folder.iterdir()}
     assert names >= {"config.json", "tokenizer.json", "regformer.safetensors", "held_out.jsonl", "curves.png"}
-    assert "checkpoints" not in names and json.loads((folder / "run.json").read_text())["format"] == 2
+    assert "checkpoints" not in names and json.loads((folder / "run.json").read_text())["format"] == 3
     assert [("val_ans" in record) for record in metrics_of(folder)] == [False, False, True]
     assert {name for name in weights_of(folder) if "regformer" not in name} == weights_of(qwen).keys()
     # As in Qwen's own files, which predate transformers' `model.language_model` and `model.visual`.
@@ -315,8 +315,8 @@ def test_a_run_of_format_1_opens():
 
 
 def test_a_run_from_a_later_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"format": 3}')
-    with pytest.raises(UserError, match="format 3"):
+    (tmp_path / "run.json").write_text('{"format": 4}')
+    with pytest.raises(UserError, match="format 4"):
         runs.load(str(tmp_path))
 
 

@@ -52,7 +52,10 @@ def train_plainly(flags, folder):
         ("tied", 2, "--token-budget 1 --mode sft", "ds_zero3.json"),
         ("qwen", 2, "--token-budget 200 --mode text", "ds_zero3.json"),
         ("qwen3", 2, "--token-budget 1 --lora 4 --assign matched --keep-every 3", "ds_zero3.json"),
-        ("smol", 2, "--token-budget 1 --cache-images", "ds_zero3.json"),
+        ("qwen35", 2, "--token-budget 200 --steps 3", "ds_zero3.json"),
+        pytest.param("qwen35", 2, "--token-budget 200 --lora 4", "ds_zero3_low_memory.json", marks=pytest.mark.slow),
+        pytest.param("qwen35", 2, "--token-budget 200", "ds_zero3_low_memory.json", marks=pytest.mark.slow),
+        pytest.param("smol2", 2, "--token-budget 1 --cache-images", "ds_zero3.json", marks=pytest.mark.slow),
         ("smol", 2, "--token-budget 1 --cache-images --head similarity --visual-layer 1", "ds_zero3.json"),
         ("qwen", 2, "--token-budget 1 --vary-latent-steps --keep-every 2", "ds_zero3_low_memory.json"),
         pytest.param(
@@ -71,7 +74,8 @@ def test_sharded_training_equals_one_process(request, examples, tmp_path, backbo
         assert ours == pytest.approx(theirs, rel=1e-3)  # Adam hides a gradient of the wrong scale; its norm does not
     if "--lora" not in settings:
         assert {name for name in weights_of(tmp_path / "zero") if "regformer" not in name} == weights_of(base).keys()
-        _, report = AutoModelForImageTextToText.from_pretrained(tmp_path / "zero", output_loading_info=True)
+        options = {"output_loading_info": True, "trust_remote_code": True}
+        _, report = AutoModelForImageTextToText.from_pretrained(tmp_path / "zero", **options)
         assert not any(report.values())
 
 

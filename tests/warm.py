@@ -14,6 +14,7 @@ for name in (
     "peft",
     "scipy.optimize",
     "tests.launching",
+    "transformers.models.qwen3_5.modeling_qwen3_5",
     "transformers.models.auto.processing_auto",
     *(f"transformers.models.{family}.{part}_{family}" for family in FAMILIES for part in ("modeling", "processing")),
 ):

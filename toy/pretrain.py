@@ -179,5 +179,5 @@ def write_model(folder: Path, seed: int) -> None:
     pretrain_tower(model, prompter, embedding, rng)
     pretrain_decoder(model, prompter, embedding, rng)
     backbone = Backbone(model)
-    weights = {name: p.detach() for name, p in backbone.trained_parameters().items()}
+    weights = {name: p.detach() for name, p in backbone.saved_parameters().items()}
     backbone.save(folder, weights, settings={}, end_of_turn=prompter.end_of_turn)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from backbones.backbone import NEEDS_OUR_CODE
 from common.files import without_folder
 from runs import Run
 
@@ -27,8 +28,8 @@ METHODS = {
     "text": "The text baseline: it writes its facts, then `</think>`, then the answer (T = 0)",
 }
 ADAPTER = """\
-This is a LoRA adapter. With the ReGuLaR code, `python infer.py --checkpoint FOLDER` asks it. **Loaded by transformers
-or peft alone, it skips any latent steps**; merge it first, with `python prepare.py export FOLDER --out MERGED`.
+This is a LoRA adapter. With the ReGuLaR code, `python infer.py --checkpoint FOLDER` asks it. For transformers alone, or
+to share it, run `python prepare.py export FOLDER --out NEW`.
 """
 USAGE = """\
 ```python
@@ -45,15 +46,10 @@ tokens = model.generate(**inputs, max_new_tokens=32)
 answer = processor.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 ```
 """
-SKIPPED = {
-    "regular": "\n**Without `trust_remote_code=True` it loads, but skips the latent steps.** They are taken in "
-    "`custom_generate/generate.py`.\n",
-    "text": "\n**Without `trust_remote_code=True` it loads, but is not given the `<think>` that it was trained on.**\n",
-    "sft": "",
-}
+REMOTE_CODE = "\nThe flag lets transformers run `modeling_regular.py`. Without it, loading stops with an error.\n"
 
 
-def card(run: Run, step: int | None) -> str:
+def card(run: Run, step: int | None, guard: str) -> str:
     config = run.config
     length = f"{config.steps:,} optimiser steps" if config.steps else f"{config.epochs:g} epochs"
     header = HEADER.format(
@@ -65,4 +61,6 @@ def card(run: Run, step: int | None) -> str:
         length=f"Up to optimiser step {step:,} of {length}" if step else length,
         config=config,
     )
-    return header + (ADAPTER if config.lora else USAGE + SKIPPED[config.mode])
+    if guard == NEEDS_OUR_CODE:
+        return f"{header}{guard}.\n"
+    return header + (ADAPTER if config.lora else USAGE + REMOTE_CODE if guard else USAGE)

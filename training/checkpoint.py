@@ -10,10 +10,12 @@ import json
 import shutil
 import subprocess
 import sys
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError
+from torch import nn
 
 from common import ranks
 from common.errors import UserError
@@ -29,6 +31,10 @@ class Checkpoint(NamedTuple):
     tag: str = SHARDS
 
 
+def trained_names(model: nn.Module) -> list[str]:
+    return [name for name, p in model.named_parameters() if p.requires_grad]
+
+
 def save(engine: Any, run_folder: Path, step: int, launch: Launch) -> None:
     partial = run_folder / "checkpoints" / "partial"
 
@@ -38,7 +44,7 @@ def save(engine: Any, run_folder: Path, step: int, launch: Launch) -> None:
 
     def commit() -> None:
         shutil.copyfile(run_folder / "metrics.jsonl", partial / "metrics.jsonl")
-        write_json(partial / "state.json", {"launcher": launch.command})
+        write_json(partial / "state.json", {"launcher": launch.command, "trained": trained_names(engine.module)})
         for path in [*partial.rglob("*"), partial]:
             sync(path)
         older = list(partial.parent.glob("step-*"))
@@ -69,6 +75,11 @@ def settings_to_load(saved: Checkpoint, ds_config: dict[str, Any]) -> dict[str, 
 
 def load(engine: Any, saved: Checkpoint) -> None:
     if saved.step:
+        ours = trained_names(engine.module)
+        theirs = json.loads((saved.folder / "state.json").read_bytes()).get("trained", ours)
+        if differing := [a or b for a, b in zip_longest(theirs, ours) if a != b]:
+            name = min(set(theirs) ^ set(ours), default=differing[0])
+            raise UserError(f"{saved.folder} and this code differ in the weight {name}; use the code that trained it")
         engine.load_checkpoint(str(saved.folder), tag=saved.tag, load_module_strict=False)  # it has no frozen weights
     ranks.wait_for_all()  # here, where a slow disk cannot run into a timeout
 

@@ -1,7 +1,9 @@
 """Writing a model into a folder, as transformers and runs.py load it: at a run's end, on its way, or afterwards."""
 
+import re
 import shutil
 import sys
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,60 +11,83 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import Tensor
 
-from backbones.backbone import Backbone
+from backbones.backbone import NEEDS_MERGING, NEEDS_OUR_CLASS, NEEDS_OUR_CODE, Backbone, load_stock
+from backbones.edits import FEEDBACK, added_weights, feedback_source
 from backbones.folders import save_weights
 from backbones.prompt import Prompter
 from common import ranks
 from common.errors import UserError
 from common.files import ROOT, new_folder, sync
 from common.latest import KEPT
-from model import ReGuLaR, load_qwen
+from config import Config
+from model import ReGuLaR
 from runs import Run, SavedModel, assemble
 from training import zero
 from training.card import card
 from training.loader import Loader
 
-GENERATE = Path("custom_generate", "generate.py")
+MODELING = "modeling_regular.py"
+MODELING_PY = (ROOT / "training" / MODELING).read_text(encoding="utf-8")
 
 
 class Weights(NamedTuple):
     backbone: dict[str, Tensor]
     regformer: dict[str, Tensor]
+    added: dict[str, Tensor]  # by an edit of the code
 
 
 def collect(model: ReGuLaR) -> Weights:
     """The weights on rank 0's CPU. They are gathered one at a time, and every rank takes part."""
 
-    def gather(parameters: dict[str, nn.Parameter]) -> dict[str, Tensor]:
+    def gather(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         weights = {}
-        for name, parameter in parameters.items():
-            with zero.gathered([parameter]):
+        for name, tensor in tensors.items():
+            with zero.gathered([tensor]):
                 if ranks.is_first():
-                    weights[name] = parameter.detach().to("cpu", copy=True)
+                    weights[name] = tensor.detach().to("cpu", copy=True).contiguous()
         return weights
 
-    head = dict(model.regformer.named_parameters()) if model.regformer else {}
-    return Weights(gather(model.backbone.trained_parameters()), gather(head))
+    head = model.regformer.state_dict(keep_vars=True) if model.regformer else {}
+    return Weights(gather(model.backbone.saved_parameters()), gather(head), gather(added_weights(model)))
+
+
+def guard_of(config: Config, added: Collection[str]) -> str:
+    """What stock code is told when it would not run the model as it was trained. Empty if it would."""
+    if config.lora:
+        return NEEDS_MERGING if config.mode != "sft" or added else ""
+    if any(not name.startswith(FEEDBACK) for name in added) or (config.mode != "sft" and not feedback_source()):
+        return NEEDS_OUR_CODE
+    return NEEDS_OUR_CLASS if config.mode != "sft" else ""
+
+
+def modeling_source(backbone: Backbone) -> str:
+    """The class that transformers loads, on this backbone and with the Feedback of model.py."""
+    source = MODELING_PY.replace("Qwen2_5_VLForConditionalGeneration", type(backbone.stock).__name__)
+    before, after = re.split(r"(?m)^from [\w.]*model import Feedback$", source)
+    return f"{before}{feedback_source()}\n{after}"
 
 
 def write_model(run: Run, backbone: Backbone, weights: Weights, prompter: Prompter, step: int | None = None) -> None:
     """The run counts as finished only once all is on the disk."""
+    carried = run.carried() | {"markers": [prompter.opening, prompter.closing], "added": list(weights.added)}
+    guard = guard_of(run.config, weights.added)
     try:
-        carried = run.carried() | {"markers": [prompter.opening, prompter.closing]}
-        backbone.save(run.folder, weights.backbone, carried, prompter.end_of_turn)
+        if backbone.adapter:
+            backbone.save_adapter(run.folder, weights.backbone, weights.added, carried, guard)
+        else:
+            backbone.save(run.folder, weights.backbone | weights.added, carried, prompter.end_of_turn, guard)
         prompter.save(run.folder)
         if weights.regformer:
             save_weights(weights.regformer, run.regformer_file)
     except SafetensorError as error:
         raise UserError(f"{run.folder}: could not write the model ({error}); make room and --resume") from error
-    if prompter.opening and not run.config.lora:
-        (run.folder / GENERATE).parent.mkdir(exist_ok=True)
-        shutil.copyfile(ROOT / GENERATE, run.folder / GENERATE)
+    if guard == NEEDS_OUR_CLASS:
+        (run.folder / MODELING).write_text(modeling_source(backbone), encoding="utf-8")
     if not (run.folder / "README.md").exists():
-        (run.folder / "README.md").write_text(card(run, step), encoding="utf-8")
-    for path in [*run.folder.iterdir(), *run.folder.glob(str(GENERATE)), run.folder]:
+        (run.folder / "README.md").write_text(card(run, step, guard), encoding="utf-8")
+    for path in [*run.folder.iterdir(), run.folder]:
         sync(path)
     replace(run, finished=True).write()
     sync(run.folder)
@@ -107,7 +132,7 @@ def export_saved(name: str, folder: Path) -> None:
     if not saved.run:
         raise UserError(f"{name}: a stock model, and not a run of train.py")
     dtype = torch.bfloat16 if saved.config.dtype == "bfloat16" else torch.float32
-    model = assemble(load_qwen(str(saved.backbone), dtype), saved.config, len(saved.relations), saved.run)
+    model = assemble(load_stock(str(saved.backbone), dtype), saved.config, len(saved.relations), saved.run)
     model.backbone.merge_lora()
     with new_folder(folder) as partial:
         whole = replace(saved.run, folder=partial, config=replace(saved.config, lora=0))

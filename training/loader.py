@@ -118,7 +118,8 @@ class Loader:
         """The examples whose images are past --total-visual-tokens."""
         counts = [math.prod(self.prompter.grid((image.width, image.height))) for image in self.corpus.images]
         totals = (sum(counts[image] for image in entry.images) for entry in self.corpus.entries)
-        return sum(0 < self.config.total_visual_tokens < total for total in totals) if self.prompter.qwen else 0
+        past = (place for place, total in enumerate(totals) if 0 < self.config.total_visual_tokens < total)
+        return sum(self.grids(place) != self.prompter.grids(self.corpus.sizes(place)) for place in past)
 
     def join(self, rows: Sequence[Row], T: int, weight: float) -> MicroBatch:
         images = [image for row in rows for image in self.images(row.place)]

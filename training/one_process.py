@@ -62,11 +62,20 @@ class OneProcess:
         for i, master in enumerate(self.masters.values()):
             tensors[f"{i}.weight"] = master.detach()
             tensors |= {f"{i}.{key}": value for key, value in self.optimizer.state[master].items()}
-        save_weights(tensors, Path(folder) / CHECKPOINT)
+        save_weights(tensors | self.buffers(), Path(folder) / CHECKPOINT)
+
+    def buffers(self) -> dict[str, Tensor]:
+        """Such as running means. Only an edited model has any."""
+        return {
+            name: x for name, x in self.module.state_dict(keep_vars=True).items() if not isinstance(x, nn.Parameter)
+        }
 
     def load_checkpoint(self, folder: str, **_: Any) -> None:
         state: dict[int, dict[str, Tensor]] = {i: {} for i in range(len(self.masters))}
         for name, tensor in load_file(Path(folder) / CHECKPOINT).items():
+            if name in self.buffers():
+                self.buffers()[name].copy_(tensor)
+                continue
             number, key = name.split(".")
             state[int(number)][key] = tensor.clone()  # it is mapped from the file, which the next checkpoint removes
         for i, master in enumerate(self.masters.values()):

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+from backbones.backbone import load_stock
+from backbones.edits import feedback_digest
 from backbones.families import load_config
 from backbones.folders import identify, local_folder
 from common import ranks
@@ -23,7 +25,7 @@ from common.sheet import COLUMNS, ROWS, draw_examples
 from common.split import held_out_examples, photos_of
 from config import TOY, Config
 from data import HAS_ATTRIBUTE
-from model import ReGuLaR, load_qwen
+from model import ReGuLaR
 from runs import Run, assemble, make_prompter
 from toy import pretrain, scenes
 from training import zero
@@ -94,6 +96,7 @@ def new_run(plan: Plan, folder: Path, corpus: Corpus) -> Run:
     train = sorted(set(range(len(corpus))) - set(held_out))
     check_supervised(config, corpus, train)
     run = Run(folder, config, base, corpus.digests, relations, identities=identities, held_out=held_out)
+    run = replace(run, feedback=feedback_digest())
     with replacing(run.photos_file, binary=True) as file:
         seen.union(photos_of(corpus, train)).write(file)
     return run
@@ -102,6 +105,7 @@ def new_run(plan: Plan, folder: Path, corpus: Corpus) -> Run:
 def resumed_run(run: Run, corpus: Corpus) -> Run:
     if changed := [part for part in run.data if run.data[part] != corpus.digests[part]]:
         raise UserError(f"cannot resume {run.folder}: the {' and '.join(changed)} of {corpus.path} have changed")
+    run.note_other_feedback()
     if run.held_out is None:  # format 1 did not record them
         return replace(run, held_out=held_out_examples(corpus, run.config.held_out, Seen()))
     return run
@@ -152,9 +156,11 @@ def load_model(plan: Plan, run: Run, loader: Loader, launch: Launch) -> ReGuLaR:
     """Under --cache-images, its tower also encodes the loader's images."""
     config = run.config
     with zero.loading_in_shards(launch.ds_config):
-        qwen = load_qwen(str(run.find("base")), getattr(torch, config.dtype))
+        stock = load_stock(str(run.find("base")), getattr(torch, config.dtype))
     torch.manual_seed(config.seed)  # after loading, which draws random numbers differently when it shards
-    model = assemble(qwen, config, len(run.relations), plan.earlier).train()
+    model = assemble(stock, config, len(run.relations), plan.earlier, training=True).train()
+    if names := [name for name, p in model.tower.named_parameters("tower") if p.requires_grad]:
+        raise UserError(f"{names[0]} is set to be trained, but the vision tower runs without gradients")
     if config.cache_images:
         with zero.gathered(model.tower.to(launch.device).parameters()):
             loader.cache_images(model.tower)

@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
 # Rank 0 may check the data, convert a checkpoint or wait for a disk for hours, while the others wait for it. The
 # collectives of training itself are in a group of DeepSpeed's own, which keeps torch's short timeout.
@@ -42,7 +42,7 @@ def loading_in_shards(ds_config: dict[str, Any] | None) -> Iterator[None]:
     del sharding
 
 
-def gathered(parameters: Iterable[nn.Parameter]) -> AbstractContextManager:
+def gathered(parameters: Iterable[Tensor]) -> AbstractContextManager:
     """Inside this, every rank holds these parameters in full. All ranks must enter."""
     sharded = [p for p in parameters if hasattr(p, "ds_id")]
     if not sharded:

@@ -30,8 +30,10 @@ class ReGuLaR(lmms):
         self._rank, self._world_size = self.accelerator.process_index, self.accelerator.num_processes
         dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float32
         self.model = AutoModelForImageTextToText.from_pretrained(pretrained, trust_remote_code=True, dtype=dtype)
-        if (self.model.config.to_dict().get("regular") or {}).get("markers") is None:
-            raise ValueError(f"{pretrained} is a stock model, or a run that needs `python prepare.py export` first")
+        if "added" not in getattr(self.model.config, "regular", {}):  # runs record this from format 3 on
+            raise ValueError(
+                f"{pretrained} is a stock model, or an older run that needs `python prepare.py export` first"
+            )
         self.model.to(self.device)
         self.processor = AutoProcessor.from_pretrained(pretrained, padding_side="left")
 

@@ -1,1 +1,0 @@
-"""Copied into every finished run, where transformers finds it. It imports nothing else of ours."""

@@ -1,0 +1,155 @@
+"""A researcher's edit of the method is trained, saved, loaded and exported whole, or is refused by name."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers.models.qwen3_5 import modeling_qwen3_5
+
+import runs
+import train
+from common.errors import UserError
+from tests.fixtures import edited_code, make_loader, make_model, metrics_of, read_lines, tiny_flags, train_until
+from tests.launching import ROOT, call, finish, fork, interrupt
+from tests.test_export import load, stock_replies
+
+MODEL_PY = (ROOT / "model.py").read_text()
+RULE = re.search(r"(?s)    def __init__\(self, d: int\).*?return h\n", MODEL_PY)[0]
+HEAD = "        self.regformer = regformer\n"
+LOGITS = "self.lm_head(states[batch.is_answer])"
+
+OWN_STEPS = """
+import sys, runs
+from evaluation.answering import Answerer
+from evaluation.benchmarks import read
+from evaluation.prompts import make_prompts
+from pathlib import Path
+
+answerer = Answerer(runs.SavedModel(sys.argv[1]), 8, 6)
+prompts = answerer.read(make_prompts(read("examples", Path(sys.argv[2]), images=True)[:4], answerer.prompter, 4))
+own = prompts.generate(4, 6)
+assert prompts.generate(4, 6, own.z).tokens == own.tokens != prompts.generate(4, 6, 0 * own.z).tokens
+"""
+
+
+@pytest.fixture(scope="module")
+def code(tmp_path_factory):
+    """With the example of docs/method.md, as it is printed."""
+    manual = (ROOT / "docs/method.md").read_text()
+    example = re.search(r"(?s)## Changing the feedback.*?```python\n(.*?)```", manual)[1]
+    return edited_code(tmp_path_factory.mktemp("edited") / "code", model=(RULE, example))
+
+
+def assert_loads_as_it_was_trained(code, run, examples, *flags):
+    """A run that goes on at a learning rate of 0 has the first run's losses on its held-out examples."""
+    still = "--lr", 0, "--regformer-lr", 0, "--steps", 1, "--out", run.with_name("again")
+    finish(fork(code / "train.py", *tiny_flags(run, examples), *flags, *still))
+    before, after = metrics_of(run)[-1], metrics_of(run.with_name("again"))[-1]
+    assert [after["val_ans"], after["val_attn"]] == pytest.approx([before["val_ans"], before["val_attn"]], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "lora"), [(0, 4), (2, 0), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(0, 0), (2, 4)])]
+)
+def test_the_manuals_new_feedback_is_the_same_model_everywhere(code, qwen, examples, tmp_path, ranks, lora):
+    run, exported = tmp_path / "run", tmp_path / "exported"
+    finish(
+        fork(code / "train.py", *tiny_flags(qwen, examples), "--lr", 0.02, "--lora", lora, "--out", run, ranks=ranks)
+    )
+    assert_loads_as_it_was_trained(code, run, examples)
+    (code / "own_steps.py").write_text(OWN_STEPS)
+    finish(fork(code / "own_steps.py", run, examples))
+
+    flags = "--checkpoint", run, "--data", examples, "--limit", 4, "--max-new-tokens", 6, "--out", tmp_path, "--json"
+    ours = [r["prediction"] for r in read_lines(json.loads(finish(fork(code / "eval.py", *flags))[0])["predictions"])]
+    finish(fork(code / "prepare.py", "export", run, "--out", exported))
+    assert stock_replies(exported, examples)[0] == ours
+    model = load(exported)
+    model.save_pretrained(exported)
+    assert stock_replies(exported, examples)[0] == ours
+
+    for folder in (run, exported):
+        with pytest.raises(UserError, match="has the weight loop.feedback.layer.bias, which this code lacks"):
+            runs.load(str(folder))
+    weights = {name: weight.clone() for name, weight in load_file(exported / "model.safetensors").items()}
+    save_file(
+        weights | {name: 0 * w for name, w in weights.items() if "feedback" in name}, exported / "model.safetensors"
+    )
+    assert stock_replies(exported, examples)[0] != ours  # or the layer would not matter
+    save_file({name: w for name, w in weights.items() if "feedback" not in name}, exported / "model.safetensors")
+    with pytest.raises(ValueError, match="missing, such as loop.feedback.layer.bias"):
+        load(exported)
+
+
+def test_the_edited_code_refuses_a_run_without_its_weights(code, run, qwen, examples, tmp_path):
+    ask = "--question", "?", "--max-new-tokens", 1, "--checkpoint"
+    assert "lacks the weight loop.feedback.layer.bias" in finish(fork(code / "infer.py", *ask, run), fails=True)[1]
+    finish(fork(code / "infer.py", *ask, qwen))  # a stock model takes no steps
+    train_until(1, *tiny_flags(qwen, examples), "--out", tmp_path)
+    _, err = finish(fork(code / "train.py", "--resume", "--out", tmp_path), fails=True)
+    assert "differ in the weight loop.feedback.layer.bias" in err
+
+
+def test_a_rule_without_weights_is_exported_with_its_helpers_and_noticed(qwen, examples, tmp_path, capsys):
+    code = edited_code(tmp_path / "code", model=("return h\n", "return turned(h)\n"))
+    with (code / "model.py").open("a") as file:
+        file.write(
+            "import math\nSHIFT = math.isqrt(9)\n@torch.no_grad()\ndef turned(h):\n    return h.roll(SHIFT, -1)\n"
+        )
+    finish(fork(code / "train.py", *tiny_flags(qwen, examples), "--out", tmp_path / "run"))
+    assert load(tmp_path / "run").loop["feedback"](torch.arange(5)).tolist() == [2, 3, 4, 0, 1]
+    runs.load(str(tmp_path / "run"))
+    assert "trained with another Feedback" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("lora", [4, pytest.param(0, marks=pytest.mark.slow)])
+def test_weights_anywhere_else_are_kept_too(qwen, examples, tmp_path, lora):
+    """A new layer, a buffer, a weight inside a stock layer, and a stock weight that is trained beside an adapter."""
+    added = """        self.extra = nn.Linear(backbone.width, backbone.width)
+        self.register_buffer("passes", torch.zeros(()))
+        self.loop.decoder.norm.scale = nn.Parameter(torch.ones(1))
+        self.lm_head.requires_grad_()
+"""
+    code, run = edited_code(tmp_path / "code", model=(HEAD, HEAD + added)), tmp_path / "run"
+    used = "self.lm_head(self.extra(states[batch.is_answer]) * self.loop.decoder.norm.scale + self.passes.clone() / 9)"
+    text = (code / "model.py").read_text().replace(LOGITS, f"{used}; self.passes += 0.1 * torch.is_grad_enabled()")
+    (code / "model.py").write_text(text)
+    flags = *tiny_flags(qwen, examples), "--lora", lora, "--lr", 0.02, "--steps", 20
+    interrupt(fork(code / "train.py", *flags, "--out", run), run)
+    finish(fork(code / "train.py", "--resume", "--out", run))
+    finish(fork(code / "prepare.py", "export", run, "--out", tmp_path / "exported"))
+    assert load_file(tmp_path / "exported/model.safetensors")["passes"] == pytest.approx(2)
+    with pytest.raises(KeyError, match="only that code can run it"):
+        load(tmp_path / "exported")
+    (code / "model.py").write_text(text.replace("+= 0.1", "+= 0"))
+    assert_loads_as_it_was_trained(code, run, examples)
+
+
+def test_a_weight_that_cannot_be_trained_is_refused_before_the_first_step(qwen, examples, tmp_path):
+    code = edited_code(tmp_path / "code", model=(HEAD, f"{HEAD}        self.tower.encoder.merger.requires_grad_()\n"))
+    _, err = finish(fork(code / "train.py", *tiny_flags(qwen, examples), "--out", tmp_path / "run"), fails=True)
+    assert "tower.encoder.merger.ln_q.weight is set to be trained" in err and not metrics_of(tmp_path / "run")
+
+
+def test_qwen35_trains_without_the_kernels_that_have_no_gradient_on_cuda(qwen35, examples, monkeypatch):
+    for kernel in ("causal_conv1d_update", "torch_recurrent_gated_delta_rule"):
+        monkeypatch.delattr(modeling_qwen3_5, kernel)
+    model, (micro,) = (
+        make_model(qwen35, 4, checkpointing=True),
+        make_loader(qwen35, examples).micro_batches([0, 1], 4, ""),
+    )
+    model(micro.batch).logits.sum().backward()
+    assert all(p.grad.any() for p in model.loop.parameters())
+
+
+def test_qwen35_gets_adapters_in_its_linear_layers_and_a_template_that_does_not_think(qwen35, examples, tmp_path):
+    call(train, *tiny_flags(qwen35, examples), "--lora", 2, "--steps", 1, "--out", tmp_path / "run")
+    adapted = {
+        name.split(".")[-3] for name in load_file(tmp_path / "run/adapter_model.safetensors") if "linear" in name
+    }
+    assert adapted == {"in_proj_qkv", "in_proj_z", "out_proj"}
+    _, prompter, _ = runs.load(str(shutil.move(tmp_path / "run", tmp_path / "moved")))
+    assert prompter.render(0, []).endswith("<think>\n\n</think>\n\n")
