@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import textwrap
 
 import pytest
 import torch
@@ -40,7 +41,7 @@ def code(tmp_path_factory):
     """With the example of docs/method.md, as it is printed."""
     manual = (ROOT / "docs/method.md").read_text()
     example = re.search(r"(?s)## Changing the feedback.*?```python\n(.*?)```", manual)[1]
-    return edited_code(tmp_path_factory.mktemp("edited") / "code", model=(RULE, example))
+    return edited_code(tmp_path_factory.mktemp("edited") / "code", model=(RULE, textwrap.indent(example, "    ")))
 
 
 def assert_loads_as_it_was_trained(code, run, examples, *flags):
