@@ -18,7 +18,8 @@ from transformers.utils.logging import disable_progress_bar
 
 from common.errors import UserError, run_command
 from common.files import code_digest, write_json
-from config import whole_number
+from common.machine import choose_machine
+from config import add_machine_flags, whole_number
 from experiments.ablation_report import Results, draw_picture, write_tables
 from experiments.study import EVERY, MODES, REGULAR, TOY, VARIANTS, Study, Trial
 
@@ -48,8 +49,9 @@ def main() -> None:
     parser.add_argument("--steps", type=whole_number(EVERY), default=TOY["steps"], help="ReGuLaR's, at most")
     parser.add_argument("--jobs", type=whole_number(1), default=2, help="runs at a time, on one core each")
     parser.add_argument("--no-weights", action="store_true", help="leave out the runs on the two loss weights")
+    add_machine_flags(parser)
     args = parser.parse_args()
-    study, seeds = Study(args.out), range(args.seeds)
+    study, seeds = Study(args.out, choose_machine(args.device, args.dtype)), range(args.seeds)
     torch.set_num_threads(1)
     disable_progress_bar()  # one for each model that is scored
 

@@ -17,7 +17,7 @@ from backbones.batch import Batch, make_batch
 from backbones.prompt import Prompter
 from common.errors import UserError
 from common.images import MAX_IMAGES, as_shown, open_image
-from config import Once, whole_number
+from config import Once, add_machine_flags, whole_number
 from model import Generation, ReGuLaR
 
 MAX_NEW_TOKENS = 1024
@@ -38,7 +38,7 @@ class LatentSteps(NamedTuple):
     """What ReGFormer reads out of one reply's latent steps."""
 
     alpha: np.ndarray  # (2, T, n): subject, object
-    relations: list[str]  # each step's likeliest
+    relations: list[str]  # each step's likeliest; empty if the model was not taught relations
     confidence: list[float]  # and its probability
 
 
@@ -79,14 +79,17 @@ def read_steps(model: ReGuLaR, relations: Sequence[str], z: Tensor, v: Tensor) -
     log_alpha_s, log_alpha_o, log_p = model.regformer(z[None], v[None], v.new_ones(1, len(v), dtype=torch.bool))
     p, labels = log_p[0].exp().max(-1)
     alpha = torch.cat([log_alpha_s, log_alpha_o]).exp().cpu().numpy()
+    if not relations:
+        return LatentSteps(alpha, [], [])
     return LatentSteps(alpha, [relations[label] for label in labels.tolist()], p.tolist())
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, several_models: bool = False) -> None:
     """The flags that infer.py and eval.py share."""
     parser.add_argument(
         "--checkpoint",
         action=Once,
+        nargs="+" if several_models else None,
         help="a run's folder, a stock model, or `starter` (default: the latest run under out/ that is not a toy)",
     )
     parser.add_argument(
@@ -96,4 +99,5 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="the longest reply (default: %(default)s)",
     )
     parser.add_argument("--batch-size", type=whole_number(1), default=16, help="questions at a time (default: 16)")
+    add_machine_flags(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")

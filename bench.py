@@ -10,7 +10,7 @@ import argparse
 from pathlib import Path
 
 from common.errors import run_command
-from config import whole_number
+from config import add_machine_flags, whole_number
 from experiments.shapes import QUESTION, SHAPES
 
 
@@ -22,6 +22,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--tokens", type=whole_number(QUESTION + 1), default=500, help="of each prompt (default: %(default)s)")
     add("--repeats", type=whole_number(1), default=30, help="the most timed pairs of runs (default: %(default)s)")
     add("--no-oracle", action="store_true", help="leave out the oracle, which takes most of the time")
+    add_machine_flags(parser)
     add("--json", action="store_true", help="print one JSON object")
     add("--local_rank", help="added by the deepspeed command")
 

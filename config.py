@@ -12,6 +12,9 @@ TOY = "toy"  # as --model or --data: build it, instead of loading it
 LORA_LR = 2e-4
 MAX_LATENT_STEPS = 64  # four times the most that the paper tries
 DRAWN_LATENT_STEPS = (1, 2, 3, 3, 4, 4, 4, 5, 6, 8, 12, 16)  # the paper's range; mostly few, since each costs a pass
+DTYPES = ("auto", "bfloat16", "float32")
+ABOUT_DTYPE = "auto is bfloat16 on a GPU of capability 8 or more, and otherwise float32"
+ABOUT_DEVICE = "such as cpu, cuda or cuda:1; auto is a CUDA GPU if this torch can use one (default: auto)"
 
 
 def setting(default: Any, help: str, least: float = 0, choices: tuple[str, ...] | None = None) -> Any:
@@ -67,18 +70,22 @@ class Config:
     lora: int = setting(0, "train a LoRA adapter of this rank instead of the whole language model")
 
     # The machine
-    dtype: str = setting(
-        "auto", "auto is bfloat16 on a GPU and float32 on a CPU", choices=("auto", "bfloat16", "float32")
-    )
+    dtype: str = setting("auto", ABOUT_DTYPE, choices=DTYPES)
     token_budget: int = setting(10_000, "tokens a micro-batch, with padding; a longer example runs alone", least=1)
     checkpointing: bool = setting(True, "recompute each layer in the backward pass, to save memory")
-    cache_images: bool = setting(False, "encode every image once and keep its tokens in memory; for small data")
+    cache_images: bool = setting(False, "keep the frozen tower's tokens on disk, so that an image is encoded once")
     workers: int = setting(4, "processes that decode images for each GPU; 0 does it in the trainer")
     threads: int = setting(0, "CPU threads for each process; 0 leaves it to PyTorch")
     eval_every: int = setting(250, "optimiser steps between validations; 0 validates only at the end")
     save_every: int = setting(250, "optimiser steps between checkpoints; 0 saves only on SIGTERM or Ctrl-C")
     keep_every: int = setting(0, "optimiser steps between models kept for infer.py and eval.py; 0 keeps only the last")
     tensorboard: bool = setting(False, "also write the figures of metrics.jsonl for TensorBoard")
+
+    @property
+    def trained_latent_steps(self) -> range:
+        """The T that a model trained with these settings can be trusted at."""
+        varied = range(1, max(DRAWN_LATENT_STEPS) + 1)
+        return varied if self.vary_latent_steps else range(self.latent_steps, self.latent_steps + 1)
 
     @property
     def most_latent_steps(self) -> int:
@@ -152,6 +159,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--resume", action="store_true", help="go on with the run in --out, or else the latest unfinished one"
     )
     parser.add_argument("--config", help="DeepSpeed's JSON; for use under the deepspeed command")
+    parser.add_argument("--device", default="auto", help=ABOUT_DEVICE)
     parser.add_argument("--allow-cpu", action="store_true", help="run the paper's preset even if there is no GPU")
     parser.add_argument("--local_rank", help="added by the deepspeed command")
     for f in fields(Config):
@@ -162,6 +170,11 @@ def make_parser() -> argparse.ArgumentParser:
         help = f"{f.metadata['help']} (default: {f.default}{others})"
         parser.add_argument(flag(f.name), default=argparse.SUPPRESS, help=help, **kind)
     return parser
+
+
+def add_machine_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="auto", help=ABOUT_DEVICE)
+    parser.add_argument("--dtype", default="auto", choices=DTYPES, help=f"{ABOUT_DTYPE} (default: auto)")
 
 
 def whole_number(least: int, most: float = math.inf) -> Callable[[str], int]:
@@ -219,6 +232,11 @@ def make_config(given: dict[str, Any], earlier: Config | None = None) -> Config:
             raise UserError(f"{config.model} can only go on with its own {flag(name)} {getattr(earlier, name)}")
     if config.latent_steps > MAX_LATENT_STEPS:
         raise UserError(f"--latent-steps is {config.latent_steps}; the limit is {MAX_LATENT_STEPS}")
+    if config.vary_latent_steps and config.latent_steps not in config.trained_latent_steps:
+        raise UserError(
+            f"--vary-latent-steps trains at T = 1 to {max(DRAWN_LATENT_STEPS)}, so --latent-steps cannot be "
+            f"{config.latent_steps}. To train at that T, give --no-vary-latent-steps"
+        )
     check(config)
     return config
 

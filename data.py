@@ -122,7 +122,7 @@ def choose(targets: Sequence[Triplet], T: int, how: str, rng: random.Random) -> 
     "chain" also takes them as listed, but the steps past the last target stay on it.
     """
     if how == "chain":
-        return [*targets, *targets[-1:] * T][:T]
+        return [targets[min(t, len(targets) - 1)] for t in range(T)] if targets else []
     chosen: list[Triplet] = []
     while targets and len(chosen) < T:
         count = min(len(targets), T - len(chosen))

@@ -1,6 +1,7 @@
 """Score a run or a stock model, on examples or on the paper's benchmarks. Figures are in percent, with 95% intervals.
 
 python eval.py --checkpoint out/small                        its held-out examples
+python eval.py --checkpoint out/sft out/small                is the second better than the first?
 python eval.py --checkpoint out/small --benchmark all        the paper's row
 python eval.py --checkpoint out/small --intervene all        are the latent steps used?
 python eval.py --benchmark mmvp --predictions replies.jsonl  saved replies, with no model
@@ -19,30 +20,32 @@ from common import ranks
 from common.corpus import Corpus
 from common.errors import UserError, run_command
 from common.latest import RUNS, default_checkpoint
+from common.machine import Machine, choose_machine
 from common.outputs import check_picture
 from common.photos import Seen
 from common.split import seen_examples
 from config import MAX_LATENT_STEPS, whole_number
 from evaluation import benchmarks, predictions, report
 from evaluation.answering import Answerer
-from evaluation.benchmarks import BENCHMARKS, PAPER
+from evaluation.benchmarks import BENCHMARKS, PAPER, Question
 from evaluation.interventions import INTERVENTIONS, Condition
 from evaluation.loop import answer_all, join_ranks
 from evaluation.pictures import PROBES
 from evaluation.prompts import make_prompts
+from evaluation.report import Case, Results
 from evaluation.scores import Score, add_grounding, score
 from evaluation.sheet import make_sheet
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add_flags(parser)
+    add_flags(parser, several_models=True)
     add, ways = parser.add_argument, "; ".join(f"{name}: {what}" for name, what in INTERVENTIONS.items())
     add(
         "--benchmark",
         action="extend",
         nargs="+",
-        choices=[*PAPER, "tsv", "all"],
+        choices=[*(name for name in BENCHMARKS if name != "examples"), "all"],
         help="one or several (default: a file of examples)",
     )
     add("--data", type=Path, help="the examples or TSV file; a benchmark's folder; for several, a folder of those")
@@ -71,69 +74,89 @@ def make_parser() -> argparse.ArgumentParser:
 
 def places(args: argparse.Namespace) -> dict[str, Path]:
     """Where each benchmark is read from."""
-    names = [*PAPER] if "all" in (args.benchmark or ()) else list(dict.fromkeys(args.benchmark or ["examples"]))
+    asked = (name for word in args.benchmark or ["examples"] for name in (PAPER if word == "all" else [word]))
+    names = list(dict.fromkeys(asked))
     if len(names) > 1:
         if "tsv" in names or args.predictions or args.compare or args.sheet:
             raise UserError("tsv, --predictions, --compare and --sheet go with one benchmark at a time")
         return {name: args.data / name if args.data else benchmarks.download(name) for name in names}
-    if args.data or names[0] in PAPER:
+    if args.data or BENCHMARKS[names[0]].hub:
         return {names[0]: args.data or benchmarks.download(names[0])}
-    held_out = (local_folder(args.checkpoint) if args.checkpoint else Path()) / "held_out.jsonl"
-    if names == ["tsv"] or not (args.checkpoint and held_out.is_file() and held_out.stat().st_size):
+    files = (local_folder(name) / "held_out.jsonl" for name in args.checkpoint or ())
+    held_out = next((file for file in files if file.is_file() and file.stat().st_size), None)
+    if names == ["tsv"] or not held_out:
         raise UserError("there are no held-out examples to score; give --data")
     return {"examples": held_out}
 
 
 def conditions_of(args: argparse.Namespace, saved: runs.SavedModel) -> list[Condition]:
-    trained = saved.config.latent_steps
+    if not saved.config.latent_steps:
+        return [Condition(0, "none")]
     ways = [*INTERVENTIONS] if "all" in (args.intervene or ()) else args.intervene or ["none"]
-    conditions = list(dict.fromkeys(Condition(T, way) for T in args.latent_steps or [trained] for way in ways))
-    if not trained and conditions != [(0, "none")]:
-        raise UserError(f"{saved.name} was not trained with latent steps; leave out --latent-steps and --intervene")
-    if any(not T and way != "none" for T, way in conditions):
+    each_T = dict.fromkeys(args.latent_steps or [saved.config.latent_steps])
+    if 0 in each_T and set(ways) != {"none"}:
         raise UserError("with --latent-steps 0 there is nothing to --intervene on")
-    return conditions
+    for T in each_T.keys() - {saved.config.latent_steps}:
+        saved.note_untrained(T)
+    return [Condition(T, way) for T in each_T for way in dict.fromkeys(ways)]
 
 
-def score_model(args: argparse.Namespace) -> report.Results:
-    args.checkpoint = args.checkpoint or default_checkpoint(or_starter=False)
-    saved = runs.SavedModel(args.checkpoint)
+def score_models(args: argparse.Namespace, machine: Machine) -> Results:
+    """All are checked before any answers. Then they are loaded one at a time, and asked the same questions."""
+    args.checkpoint = args.checkpoint or [default_checkpoint(or_starter=False)]
+    models = [runs.SavedModel(name, machine) for name in args.checkpoint]
+    if len({saved.folder.resolve() for saved in models}) < len(models):
+        raise UserError("--checkpoint names one model twice")
+    asks_for_steps = any(args.latent_steps or ()) or set(args.intervene or ()) - {"none"}
+    if asks_for_steps and not any(saved.config.latent_steps for saved in models):
+        raise UserError(f"{models[0].name} was not trained with latent steps; leave out --latent-steps and --intervene")
     if args.sheet:
+        if len(models) > 1:
+            raise UserError("--sheet goes with one model at a time")
         check_picture(args.sheet, PROBES)
-    where = places(args)
+    conditions, where = [conditions_of(args, saved) for saved in models], places(args)
     read = {name: benchmarks.read(name, place, images=True) for name, place in where.items()}
-    answerer = Answerer(saved, args.batch_size, args.max_new_tokens)
-    conditions = conditions_of(args, saved)
+    results: dict[Case | None, dict[str, Score]] = defaultdict(dict)
+    for saved, its_conditions in zip(models, conditions, strict=True):
+        for (name, condition), result in score_model(args, saved, its_conditions, read).items():
+            result.notes |= revision_of(args, name, where[name])
+            results[Case(saved.name, *condition)][name] = result
+        if results and "examples" in where and saved.run:
+            leaked = trained_on(saved.run, where["examples"], args.limit)
+            for condition in its_conditions:
+                results[Case(saved.name, *condition)]["examples"].notes["trained_on"] = leaked
+    return results
+
+
+def score_model(
+    args: argparse.Namespace, saved: runs.SavedModel, conditions: list[Condition], read: dict[str, list[Question]]
+) -> dict[tuple[str, Condition], Score]:
+    answerer, scores = Answerer(saved, args.batch_size, args.max_new_tokens), {}
     longest = max(condition.latent_steps for condition in conditions)
     asked = {name: make_prompts(read[name][: args.limit], answerer.prompter, longest) for name in read}
-
-    results: dict[Condition | None, dict[str, Score]] = defaultdict(dict)
     for (name, condition), (path, records) in answer_all(answerer, asked, conditions, args.out).items():
-        result = results[condition][name] = score(BENCHMARKS[name], read[name], records)
-        result.notes |= {"predictions": str(path)} | revision_of(args, name, where[name])
+        result = scores[name, condition] = score(BENCHMARKS[name], read[name], records)
+        result.notes["predictions"] = str(path)
         if grounded := [prompt for prompt in asked[name] if answerer.scores_grounding(prompt, condition)]:
             add_grounding(result, [p.question for p in grounded], [p.truth() for p in grounded])
         if args.sheet and condition == conditions[0]:
             make_sheet(answerer, asked[name], condition, records, args.sheet)
-    if results and "examples" in where and saved.run:
-        leaked = trained_on(saved.run, where["examples"], args.limit)
-        for scores in results.values():
-            scores["examples"].notes["trained_on"] = leaked
-    return results
+    return scores
 
 
 def revision_of(args: argparse.Namespace, name: str, place: Path) -> dict[str, str]:
     """Labels on the hub get corrected, so a score from there says which it used."""
-    return {"revision": f"{BENCHMARKS[name].hub}@{place.name}"} if name in PAPER and not args.data else {}
+    return {"revision": f"{BENCHMARKS[name].hub}@{place.name}"} if BENCHMARKS[name].hub and not args.data else {}
 
 
 def trained_on(run: runs.Run, path: Path, limit: int | None) -> list[str] | None:
-    """The ids of the examples whose photos the run has seen in training; None if it kept no record."""
+    """The examples whose photos the run was trained on. None if it knows of none, but its record has gaps."""
     if not run.photos_file.exists():
         return None
-    corpus = Corpus(path, benchmarks.format_of(path))
-    places = seen_examples(corpus, Seen.read(run.photos_file))
-    return [corpus[place].id for place in range(len(corpus))[:limit] if place in places]
+    corpus, seen = Corpus(path, benchmarks.format_of(path)), Seen.read(run.photos_file)
+    places = seen_examples(corpus, seen)
+    ids = [corpus[place].id for place in range(len(corpus))[:limit] if place in places]
+    return ids if ids or seen.complete else None
 
 
 def score_saved(args: argparse.Namespace, paths: list[Path]) -> list[tuple[str, Score]]:
@@ -157,19 +180,29 @@ def compare(args: argparse.Namespace) -> str:
     difference, alone = predictions.compare(a, b), len(a.keys() ^ b.keys())
     if args.json:
         return json.dumps(report.flat({"difference": difference}) | {"unpaired": alone})
-    return f"B - A: {report.show(difference, '+')} points on {difference.n:,} questions; {alone:,} others are unpaired"
+    units = len({a[key].get("unit", key) for key in a.keys() & b.keys()})
+    return (
+        f"B - A: {report.show(difference, '+')} points on {difference.n:,} questions; {alone:,} others are unpaired\n"
+        + report.verdict(str(args.compare[1]), str(args.compare[0]), difference, units, are_photos=False)
+    )
 
 
 def main() -> None:
     args = make_parser().parse_args()
     if (args.predictions or args.compare) and (args.intervene or args.latent_steps or args.sheet):
         raise UserError("--intervene, --latent-steps and --sheet need a model, not saved replies")
+    if args.predictions and args.compare:
+        raise UserError("give --predictions or --compare, not both")
     if args.compare:
         print(compare(args))
         return
-    join_ranks()
-    results: report.Results
-    results = {None: dict(score_saved(args, [args.predictions]))} if args.predictions else score_model(args)
+    results: Results
+    if args.predictions:
+        results = {None: dict(score_saved(args, [args.predictions]))}
+    else:
+        machine = choose_machine(args.device, args.dtype)
+        join_ranks(machine.device)
+        results = score_models(args, machine)
     if ranks.is_first():
         print(json.dumps(report.as_json(results)) if args.json else report.as_text(results))
 

@@ -16,7 +16,8 @@ import runs
 from ask import Reply, add_flags, ask, open_images
 from common.errors import UserError, run_command
 from common.examples import text_of
-from common.latest import default_checkpoint
+from common.latest import default_checkpoint, one_with_latent_steps
+from common.machine import choose_machine
 from common.outputs import check_picture
 from common.progress import progress
 from config import MAX_LATENT_STEPS, Once, whole_number
@@ -38,7 +39,12 @@ def answer_one(args: argparse.Namespace) -> None:
         check_picture(args.probe, PROBES)
 
     name = args.checkpoint or default_checkpoint(or_starter=True)
-    model, prompter, run = runs.load(name, args.latent_steps, probe=bool(args.probe))
+    model, prompter, run = runs.load(name, args.latent_steps, bool(args.probe), args.device, args.dtype)
+    if args.probe and run and run.config.mode != "regular":
+        raise UserError(
+            f"--probe: {name} is a baseline (--mode {run.config.mode}), and takes no latent steps; "
+            f"try --checkpoint {one_with_latent_steps()}"
+        )
     if args.probe and not (model.regformer and model.T and images):
         raise UserError(
             f"--probe needs an image, latent steps, and a trained ReGFormer in {name}/regformer.safetensors"
@@ -60,7 +66,9 @@ def answer_many(args: argparse.Namespace) -> None:
     if args.image or args.probe:
         raise UserError("--image and --probe go with --question; the lines of --questions name their own images")
     questions = unlabelled(args.questions)
-    saved = runs.SavedModel(args.checkpoint or default_checkpoint(or_starter=True))
+    saved = runs.SavedModel(
+        args.checkpoint or default_checkpoint(or_starter=True), choose_machine(args.device, args.dtype)
+    )
     answerer = Answerer(saved, args.batch_size, args.max_new_tokens, args.latent_steps, probe=False)
     prompts = make_prompts(questions, answerer.prompter, answerer.T)
     for question, reply in zip(progress(questions, "answering"), answerer.replies(prompts), strict=True):

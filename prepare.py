@@ -4,7 +4,7 @@ python prepare.py gqa --root DIR      and likewise the other six, into data/SOUR
 python prepare.py mix                 data/train.jsonl, where train.py looks
 python prepare.py coco --root DIR     your own data; likewise visualcot and llava
 python prepare.py show data/train.jsonl
-python prepare.py export RUN --out DIR   a run as one model for transformers, with any LoRA adapter merged in
+python prepare.py export RUN --out DIR   a run to share: one model, with nothing of its data or your machine
 """
 
 import argparse
@@ -151,7 +151,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--out", type=Path, required=True, help="the PNG file to write")
     add("--hops", type=whole_number(1, max(scenes.LONGER_HOPS)), default=8, help="the length of the question's trail")
 
-    add = command("export", "write a run as one model for transformers, merging any LoRA adapter", run=export_run)
+    add = command("export", "write a run as one model to share, merging any LoRA adapter", run=export_run)
     add("checkpoint", help="a finished run's folder, or its name on the hub")
     add("--out", type=Path, required=True, help="a new folder")
     return parser

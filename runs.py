@@ -24,6 +24,7 @@ from common.errors import UserError, blaming
 from common.examples import FORMAT
 from common.files import write_json
 from common.latest import KEPT, read_record
+from common.machine import Machine, choose_machine
 from config import INHERITED, Config, flag
 from model import ReGuLaR
 from regformer import ReGFormer
@@ -46,6 +47,8 @@ class Run:
     identities: dict[str, dict[str, str]] = field(default_factory=dict)  # the contents of "base" and of "model"
     held_out: list[int] | None = None  # the examples' places in their file
     feedback: str = ""  # a digest of the code of model.Feedback; formats 1 and 2 have none
+    time: float = 0  # when run.json was written
+    export_of: str = ""  # "run" or "starter", if `prepare.py export` wrote it
 
     @classmethod
     def read(cls, folder: str | Path) -> "Run | None":
@@ -59,13 +62,19 @@ class Run:
         with blaming(f"{path}: damaged"):
             config = config_of(record["settings"], path)
             known = {key: record[key] for key in ("base", "data", "finished", "format")}
-            known |= {key: record[key] for key in ("identities", "held_out", "feedback") if key in record}
+            known |= {
+                key: record[key] for key in ("identities", "held_out", "feedback", "time", "export_of") if key in record
+            }
         return cls(path.parent, config, relations=read_relations(path.parent), **known)
 
     def write(self) -> None:
         write_json(self.folder / "relations.json", self.relations)
         record = {"format": self.format, "finished": self.finished, "base": self.base, "data": self.data}
-        record |= {"name": self.folder.resolve().name, "time": time.time(), "settings": asdict(self.config)}
+        if self.export_of:  # it is no newer than its source
+            record |= {"export_of": self.export_of, "time": self.time}
+        else:
+            record |= {"name": self.folder.resolve().name, "time": time.time()}
+        record |= {"settings": asdict(self.config)}
         record |= {"identities": self.identities, "feedback": self.feedback, "held_out": self.held_out}
         write_json(self.folder / "run.json", record)
 
@@ -137,14 +146,6 @@ def finished_run(folder: Path) -> Run | None:
     return run
 
 
-def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def default_dtype() -> str:
-    return "bfloat16" if torch.cuda.is_available() else "float32"
-
-
 def make_prompter(folder: Path, base: Path, config: Config) -> Prompter:
     return Prompter(str(folder), config.mode, config.min_visual_tokens, config.max_visual_tokens, str(base))
 
@@ -200,8 +201,8 @@ def load_regformer(regformer: ReGFormer, run: Run) -> None:
 class SavedModel:
     """What --checkpoint names: a finished run or a stock model, by its folder or its name on the hub."""
 
-    def __init__(self, name: str) -> None:
-        self.name, self.folder = name, local_folder(name)
+    def __init__(self, name: str, machine: Machine | None = None) -> None:
+        self.name, self.folder, self.machine = name, local_folder(name), machine or choose_machine()
         self.run = finished_run(self.folder)
         self.config = self.run.config if self.run else Config(mode="sft", latent_steps=0)
         self.backbone = self.run.find("base") if self.run and self.config.lora else self.folder
@@ -209,6 +210,12 @@ class SavedModel:
         self.relations = (
             self.run.relations if self.run and head_was_trained and self.run.regformer_file.exists() else []
         )
+        self.relation_names = self.relations if self.config.lambda_rel else []  # without Eq. 9, its labels are random
+
+    def note_untrained(self, T: int) -> None:
+        if T not in (trained := self.config.trained_latent_steps):
+            span = f"{trained[0]} to {trained[-1]}" if len(trained) > 1 else trained[0]
+            print(f"{self.name} was trained at T = {span}, so its answers at T = {T} may be worse", file=sys.stderr)
 
     def prompter(self) -> Prompter:
         has_processor = (self.folder / "tokenizer.json").exists()
@@ -218,9 +225,10 @@ class SavedModel:
         if latent_steps and self.config.mode != "regular":
             raise UserError(f"{self.name} was not trained with latent steps; leave out --latent-steps")
         config = self.config if latent_steps is None else replace(self.config, latent_steps=latent_steps)
-        stock = load_stock(str(self.backbone), getattr(torch, default_dtype()))
+        self.note_untrained(config.latent_steps)
+        stock = load_stock(str(self.backbone), getattr(torch, self.machine.dtype))
         model = assemble(stock, config, len(self.relations) if probe else 0, self.run)
-        return model.requires_grad_(False).to(default_device()).eval()
+        return model.requires_grad_(False).to(self.machine.device).eval()
 
     def fingerprint(self) -> str:
         """Changes with any of its files that its replies and scores depend on."""
@@ -232,8 +240,11 @@ class SavedModel:
         )
 
 
-def load(name: str, latent_steps: int | None = None, probe: bool = False) -> tuple[ReGuLaR, Prompter, Run | None]:
+def load(
+    name: str, latent_steps: int | None = None, probe: bool = False, device: str = "auto", dtype: str = "auto"
+) -> tuple[ReGuLaR, Prompter, Run | None]:
     """A finished run, or a stock model, ready to answer. With `probe`, its ReGFormer too if it has one."""
-    saved = SavedModel(name)
+    saved = SavedModel(name, choose_machine(device, dtype))
     prompter = saved.prompter()  # first, since it is the quicker to fail
-    return saved.load(latent_steps, probe), prompter, saved.run
+    run = saved.run if saved.config.lambda_rel or not saved.run else replace(saved.run, relations=[])
+    return saved.load(latent_steps, probe), prompter, run

@@ -133,7 +133,7 @@ def is_due(step: int, every: int) -> bool:
 def main() -> None:
     args = make_parser().parse_args()
     plan = read_flags(args)
-    launch = start_process(plan.config, args.config, args.allow_cpu)
+    launch = start_process(plan.config, plan.device, args.config, args.allow_cpu or args.device == "cpu")
     with start.open_run(plan) as (run, loader):
         train(plan, run, loader, launch)
 

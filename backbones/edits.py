@@ -32,7 +32,7 @@ def added_weights(model: Any) -> dict[str, Tensor]:
 @torch.no_grad()
 def load_added(model: Any, folder: Path, names: Collection[str], may_be_new: bool) -> None:
     """Load a run's added weights. Only training may start weights afresh that the run does not have."""
-    ours, stored = model.state_dict(keep_vars=True), {}
+    ours, stored = model.state_dict(keep_vars=True), dict[str, Tensor]()
     if unknown := sorted(set(names) - ours.keys()):
         raise UserError(f"{folder}: has the weight {unknown[0]}, which this code lacks; use the code that trained it")
     if not may_be_new and (new := sorted(added_weights(model).keys() - names)):

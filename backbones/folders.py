@@ -1,16 +1,14 @@
 """A model's files: fetching them from the hub, knowing them by their contents, and writing weights."""
 
 import hashlib
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 from torch import Tensor
 
 from backbones.families import load_config
-from common.errors import UserError, first_line
+from common import hub
 from common.files import remembered_digest
 from common.latest import KEPT, STARTER
 
@@ -27,13 +25,8 @@ def local_folder(name: str, revision: str | None = None, weights: bool = True) -
 
     def fetch(*patterns: str) -> Path:
         unwanted = ["checkpoints/*", f"{KEPT}/*", "onnx/*"]
-        try:
-            return Path(
-                snapshot_download(name, revision=revision, allow_patterns=[*patterns], ignore_patterns=unwanted)
-            )
-        except (OSError, ValueError) as error:
-            cause = first_line(error)
-            raise UserError(f"{name}: not a folder, and not a model that the hub could supply ({cause})") from None
+        failure = "not a folder, and not a model that the hub could supply"
+        return hub.fetch(name, failure, revision=revision, allow_patterns=[*patterns], ignore_patterns=unwanted)
 
     folder = fetch(*SMALL_FILES)
     if (folder / "config.json").exists():
@@ -72,12 +65,17 @@ def holds(folder: Path, identity: dict[str, str]) -> bool:
 
 def find(name: str, identity: dict[str, str], nearby: Iterable[Path]) -> Path | None:
     """The model that was at `name`: there, or else in one of the nearby folders."""
-    places = []
-    if Path(name).is_dir():
-        places.append(Path(name))
-    elif "revision" in identity and not Path(name).is_absolute():
-        places.append(local_folder(name, identity["revision"]))
-    return next((place for place in chain(places, nearby) if holds(place, identity)), None)
+
+    def places() -> Iterator[Path]:
+        if Path(name).is_dir():
+            yield Path(name)
+        elif "revision" in identity and not Path(name).is_absolute():
+            # Any revision will do whose contents are the same, and with one in the cache the hub is not asked at all.
+            yield from sorted(hub.cached_revisions(name), key=lambda folder: folder.name != identity["revision"])
+            yield local_folder(name, identity["revision"])
+        yield from nearby
+
+    return next((place for place in places() if holds(place, identity)), None)
 
 
 def save_weights(weights: dict[str, Tensor], path: Path, **metadata: str) -> None:

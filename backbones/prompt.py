@@ -3,6 +3,7 @@
 It needs no weights, so data can be measured before the model loads and prepared in worker processes.
 """
 
+import hashlib
 import math
 import re
 from collections.abc import Sequence
@@ -10,13 +11,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import PIL
 import torch
 from PIL import Image
 from tokenizers import Tokenizer
 
 from backbones.families import family_of, load_config, load_processor
-from backbones.tower import Pixels
+from backbones.token_cache import TokenCache
+from backbones.tower import Encoded, Pixels
 from common.errors import UserError, blaming
+from common.images import open_image
 from data import Grid, Size
 
 MAX_TOKENS = 32_768  # an example's, with its images; four times the paper's largest image
@@ -95,6 +99,18 @@ class Prompter:
         images, grid = self.processor.image_processor, grid or self.grid(image.size)
         mean, std = (torch.tensor(x) * (1 / images.rescale_factor) for x in (images.image_mean, images.image_std))
         return Pixels(self.family.pixels(self.processor, image, grid), grid, mean[:, None, None], std[:, None, None])
+
+    def image(self, path: Path, digest: str, grid: Grid, cache: TokenCache | None) -> Pixels | Encoded:
+        """An image file's tokens if the cache has them, and otherwise its pixels."""
+        if cache and (tokens := cache.read(digest, grid)) is not None:
+            return Encoded(tokens, grid)
+        return self.pixels(open_image(path), grid)._replace(digest=digest)
+
+    def preprocessing(self) -> str:
+        """Known by what it does to a fixed pattern, since a saved processor spells the same settings another way."""
+        pattern = Image.fromarray(np.random.default_rng(0).integers(0, 256, (45, 70, 3), dtype=np.uint8))
+        pixels = self.pixels(pattern, (2, 3)).normalized(torch.ones(1))
+        return f"{hashlib.sha256(pixels.numpy().tobytes()).hexdigest()} {PIL.__version__}"
 
     def encode(
         self, question: str, grids: Sequence[Grid], answer: str | None = None, rationale: str | None = None

@@ -1,15 +1,16 @@
-"""The vision tower, which turns an image's pixels into visual tokens, and a cache of what it gave.
+"""The vision tower, which turns an image's pixels into visual tokens.
 
 Shapes: n visual tokens of one image, d the language model's width.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from backbones.families import Family
+from backbones.token_cache import TokenCache
 from data import Grid
 
 
@@ -20,6 +21,7 @@ class Pixels(NamedTuple):
     grid: Grid  # its visual tokens run over this, row by row
     mean: Tensor  # what the processor would subtract from them,
     std: Tensor  # and divide them by
+    digest: str = ""  # of its file, if its tokens are to be kept in the cache
 
     def normalized(self, like: Tensor) -> Tensor:
         pixels, mean, std = (x.to(like.device) for x in (self.pixels, self.mean, self.std))
@@ -40,11 +42,17 @@ class Tower(nn.Module):
     every rank makes it.
     """
 
-    def __init__(self, family: Family, encoder: nn.Module, projector: nn.Module | None, width: int) -> None:
+    def __init__(self, family: Family, encoder: Any, projector: nn.Module | None, width: int) -> None:
         super().__init__()
         self.family, self.width = family, width
         self.encoder, self.projector = encoder, projector
         self.requires_grad_(False)
+        self.cache: TokenCache | None = None
+
+    def open_cache(self, preprocessing: str) -> TokenCache:
+        """From here on, keep the tokens of images that come with a digest. The weights must be whole, not sharded."""
+        self.cache = TokenCache(self.parameters(), f"{self.encoder.config.to_json_string()} {preprocessing}")
+        return self.cache
 
     def forward(self, images: Sequence[Pixels | Encoded]) -> tuple[Tensor, Sequence[Tensor]]:
         """The images' visual tokens end to end, (tokens, d).
@@ -52,31 +60,23 @@ class Tower(nn.Module):
         With them comes Qwen3-VL's deepstack: more features of that shape, added after each of the first layers.
         """
         weight = next(self.parameters())  # for its device and dtype
+        images = [self.through_cache(image) for image in images]
         new = iter(self.encode([image for image in images if isinstance(image, Pixels)]))
         each = [next(new) if isinstance(image, Pixels) else image.tokens.to(weight) for image in images]
         visual, *deepstack = torch.cat(each or [weight.new_zeros(0, self.width)]).split(self.width, dim=1)
         return visual, deepstack
+
+    def through_cache(self, image: Pixels | Encoded) -> Pixels | Encoded:
+        """An image for the cache is encoded alone, since its neighbours in a batch could change its rounding."""
+        if not (self.cache and isinstance(image, Pixels) and image.digest):
+            return image
+        if (tokens := self.cache.read(image.digest, image.grid)) is None:
+            (tokens,) = self.encode([image])
+            self.cache.write(image.digest, image.grid, tokens)
+        return Encoded(tokens, image.grid)
 
     @torch.no_grad()
     def encode(self, images: Sequence[Pixels]) -> Sequence[Tensor]:
         weight = next(self.parameters())
         pixels, grids = [image.normalized(weight) for image in images], [image.grid for image in images]
         return self.family.encode(self.encoder, self.projector, pixels, grids) if images else []
-
-
-class ImageCache:
-    """Visual tokens by their image's digest, on the CPU, so that an image goes through the tower once."""
-
-    def __init__(self) -> None:
-        self.images: dict[str, Encoded] = {}
-
-    def add(self, tower: Tower, images: Mapping[str, Pixels]) -> None:
-        for (digest, image), tokens in zip(images.items(), tower.encode(list(images.values())), strict=True):
-            self.images[digest] = Encoded(tokens.to("cpu", copy=True), image.grid)
-
-    def shrink(self, most_bytes: float, keep: Collection[str]) -> None:
-        """Forget the latest images first, since a second pass over the same questions starts with the earliest."""
-        size = sum(image.tokens.nbytes for image in self.images.values())
-        for digest in reversed([digest for digest in self.images if digest not in keep]):
-            if size > most_bytes:
-                size -= self.images.pop(digest).tokens.nbytes

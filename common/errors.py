@@ -1,5 +1,6 @@
 """Mistakes that a user can mend, and how the commands report them."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,12 +16,19 @@ def first_line(error: Exception) -> str:
 
 @contextmanager
 def blaming(what: str) -> Iterator[None]:
-    """Around a library's reading of the user's file, which can fail with an error of any type."""
+    """Around a library's reading of the user's file, which can fail with an error of any type.
+
+    A missing package and a lack of memory are not the file's fault.
+    """
     try:
         yield
     except UserError:
         raise
+    except ImportError as error:
+        raise UserError(f"a package is missing; install requirements.txt again ({first_line(error)})") from None
     except Exception as error:
+        if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
+            raise UserError(f"there is not enough memory ({first_line(error)})") from None
         raise UserError(f"{what} ({first_line(error)})") from None
 
 

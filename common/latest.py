@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,23 +31,37 @@ class Found(NamedTuple):
     is_original: bool
     folder: Path
     finished: bool
-    is_toy: bool
+    is_toy: bool  # or an export of the starter: neither is the user's own model
+    mode: str
 
 
 def find_runs() -> tuple[list[Found], list[UserError]]:
-    """The runs, and what is wrong with each run.json that cannot be read."""
+    """The runs, and what is wrong with each whose run.json cannot be read."""
     found, errors = [], []
-    for path in sorted(RUNS.glob("*/run.json")):
+    for folder in run_folders(RUNS):
         try:
-            record = read_record(path) or {}
+            record = read_record(folder / "run.json") or {}
         except UserError as error:
             errors.append(error)
             continue
         if isinstance(settings := record.get("settings"), dict):
-            is_original = record.get("name") == path.parent.name
-            is_toy = "toy" in (settings.get("preset"), settings.get("model"))
-            found.append(Found(record.get("time", 0), is_original, path.parent, bool(record.get("finished")), is_toy))
+            is_original, finished = record.get("name") == folder.name, bool(record.get("finished"))
+            is_toy = "toy" in (settings.get("preset"), settings.get("model")) or record.get("export_of") == STARTER.name
+            found.append(Found(record.get("time", 0), is_original, folder, finished, is_toy, settings.get("mode", "")))
+        elif (folder / "relations.json").exists():
+            errors.append(UserError(f"{folder}: holds a run's weights, but not its run.json"))
     return found, errors
+
+
+def run_folders(parent: Path, depth: int = 5) -> Iterator[Path]:
+    """Those that hold a run.json or a run's weights. A run's own folders, such as kept/, are not searched."""
+    for folder in sorted(parent.glob("[!.]*/")) if depth else ():
+        if (folder / "run.json").exists() or (
+            (folder / "relations.json").exists() and any(folder.glob("*.safetensors"))
+        ):
+            yield folder
+        else:
+            yield from run_folders(folder, depth - 1)
 
 
 def latest(found: list[Found], errors: list[UserError]) -> Path | None:
@@ -63,6 +78,12 @@ def latest_unfinished() -> Path | None:
     return latest([run for run in found if not run.finished], errors)
 
 
+def one_with_latent_steps() -> str:
+    """A name to offer someone who wants the probe, and has a baseline."""
+    runs = [run for run in find_runs()[0] if run.finished and not run.is_toy and run.mode == "regular"]
+    return str(max(runs).folder) if runs else STARTER.name
+
+
 def default_checkpoint(or_starter: bool) -> str:
     """The latest finished run that is not a toy. The starter never stands in for a run of the user's own."""
     found, errors = find_runs()
@@ -71,7 +92,8 @@ def default_checkpoint(or_starter: bool) -> str:
     if finished:
         note = f"; not yet finished: {unfinished}" if unfinished else ""
         folder = latest(finished, errors)
-        print(f"using {folder}{note}", file=sys.stderr)
+        baseline = "" if max(finished).mode == "regular" else f", a baseline (--mode {max(finished).mode})"
+        print(f"using {folder}{baseline}{note}", file=sys.stderr)
         return str(folder)
     if unfinished:
         raise UserError(f"{unfinished}: not finished. Go on with `train.py --resume`, or {NAME_ONE}")

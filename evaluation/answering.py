@@ -4,23 +4,19 @@ Shapes: B questions, T latent steps, d the model's width.
 """
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
 
 from ask import Reply, read_steps, replies_of
 from backbones.batch import Batch, make_batch
-from backbones.tower import ImageCache
-from common.images import open_image
 from evaluation.grounding import grounding, triplets_found
 from evaluation.interventions import Condition, Latents
 from evaluation.predictions import Record, judge
 from evaluation.prompts import Prompt, make_batches
 from model import Generation, ReGuLaR
 from runs import SavedModel
-
-CACHE_BYTES = 1e9  # of visual tokens
 
 
 class PromptPass:
@@ -53,22 +49,22 @@ class Answerer:
         self.probe = probe  # whether to load ReGFormer, which replies alone do not need
         self.saved, self.batch_size, self.max_new_tokens = saved, batch_size, max_new_tokens
         self.T = saved.config.latent_steps if T is None else T
-        self.prompter, self.cache = saved.prompter(), ImageCache()
+        self.prompter = saved.prompter()
 
     @cached_property
     def model(self) -> ReGuLaR:
-        return self.saved.load(self.T, self.probe)
+        model = self.saved.load(self.T, self.probe)
+        model.tower.open_cache(self.prompter.preprocessing())
+        return model
 
     @cached_property
     def fingerprint(self) -> str:
         return self.saved.fingerprint()
 
     def read(self, prompts: Sequence[Prompt]) -> PromptPass:
-        paths = {digest: path for p in prompts for digest, path in zip(p.digests, p.question.images, strict=True)}
-        self.cache.shrink(CACHE_BYTES, keep=paths)
-        new = {digest: path for digest, path in paths.items() if digest not in self.cache.images}
-        self.cache.add(self.model.tower, {digest: self.prompter.pixels(open_image(new[digest])) for digest in new})
-        images = [self.cache.images[digest] for prompt in prompts for digest in prompt.digests]
+        cache, image = self.model.tower.cache, lru_cache(None)(self.prompter.image)  # a batch may show an image twice
+        files = (file for p in prompts for file in zip(p.question.images, p.digests, p.grids, strict=True))
+        images = [image(path, digest, grid, cache) for path, digest, grid in files]
         batch = make_batch([prompt.tokens for prompt in prompts], images, self.prompter)
         return PromptPass(self.model, batch.to(self.model.embed.weight.device))
 
@@ -104,11 +100,13 @@ class Answerer:
 
     def grounding_of(self, prompt: Prompt, reply: Reply, latents: Latents) -> Record:
         truth, donor = prompt.truth(), latents.donors[prompt.number]
-        steps = read_steps(self.model, self.saved.relations, reply.z, reply.v)
+        steps = read_steps(self.model, self.saved.relation_names, reply.z, reply.v)
         peaks = steps.alpha.argmax(-1)
-        record = {"grounding": grounding(peaks, truth), "triplets_found": triplets_found(peaks, steps.relations, truth)}
+        record = {"grounding": grounding(peaks, truth), "grounding_exchanged": grounding(peaks[::-1], truth)}
+        if steps.relations:
+            record["triplets_found"] = triplets_found(peaks, steps.relations, truth)
         if donor is not None:
             z = latents.z[donor, : len(reply.z)].to(reply.z)
-            swapped = read_steps(self.model, self.saved.relations, z, reply.v)
+            swapped = read_steps(self.model, self.saved.relation_names, z, reply.v)
             record["grounding_swapped"] = grounding(swapped.alpha.argmax(-1), truth)
         return record

@@ -13,10 +13,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import snapshot_download
-
-from common import corpus
-from common.errors import UserError, first_line
+from common import corpus, hub
+from common.errors import UserError
 from common.examples import BY_LETTER, FORMAT, text_of, with_options
 from common.files import cache_folder, replacing
 from common.images import ImageFile
@@ -248,26 +246,24 @@ class Benchmark(NamedTuple):
     task_mean: str = ""  # the name of the figure that is a mean over tasks, if it has one
 
 
-PAPER = {
+BENCHMARKS = {
     "vstar": Benchmark("V*", vstar, 191, "craigwu/vstar_bench"),
     "hrbench": Benchmark("HR-Bench", hrbench, 1600, "DreamMr/HR-Bench", "hr_bench_?k.tsv", task_mean="accuracy"),
     "mmvp": Benchmark("MMVP", mmvp, 300, "MMVP/MMVP"),
     "blink": Benchmark("BLINK", blink, 1901, "BLINK-Benchmark/BLINK", "*/val-*", task_mean="task_mean"),
     "seed2plus": Benchmark("SEED-2-Plus", seed2plus, 2277, "AILab-CVC/SEED-Bench-2-plus"),
     "hallusionbench": Benchmark("Hallusion", hallusionbench, 1129, "lmms-lab/HallusionBench"),
+    "tsv": Benchmark("TSV", vlmevalkit),
+    "examples": Benchmark("Examples", examples),
 }
-BENCHMARKS = PAPER | {"tsv": Benchmark("TSV", vlmevalkit), "examples": Benchmark("Examples", examples)}
+PAPER = ("vstar", "hrbench", "mmvp", "blink", "seed2plus", "hallusionbench")  # `--benchmark all`, and the paper's mean
 
 
 def download(name: str) -> Path:
     """A benchmark's folder in the hub's cache. The folder's name is its revision."""
     benchmark = BENCHMARKS[name]
-    try:
-        return Path(snapshot_download(benchmark.hub, repo_type="dataset", allow_patterns=benchmark.download))
-    except OSError as error:
-        raise UserError(
-            f"{benchmark.hub}: could not download it ({first_line(error)}); give a copy as --data"
-        ) from None
+    failure = "could not download it; give a copy as --data"
+    return hub.fetch(benchmark.hub, failure, repo_type="dataset", allow_patterns=benchmark.download)
 
 
 def read(name: str, place: Path, images: bool) -> list[Question]:

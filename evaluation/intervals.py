@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from scipy.stats import t as student
+
 Z = 1.959964
 
 
@@ -43,6 +45,8 @@ def difference(a: Sequence[bool], b: Sequence[bool], units: Sequence[str]) -> Fi
     gains, n = [y - x for x, y in zip(a, b, strict=True)], len(a)
     centre = sum(gains) / (n + 2)  # half a question is added to each of the four outcomes
     half = Z * math.sqrt(between_units([gain - centre for gain in gains], units) + 1 + 2 * centre**2) / (n + 2)
+    if (count := len(set(units))) < n:  # the variance is estimated from this many units, which may be few
+        half *= student.ppf(0.975, count - 1) / Z * math.sqrt(count / (count - 1)) if count > 1 else math.inf
     return Figure(100 * sum(gains) / n, n, 100 * max(-1, centre - half), 100 * min(1, centre + half))
 
 

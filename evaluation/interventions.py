@@ -59,6 +59,8 @@ class Latents:
         T, how = condition
         own = self.z[i, :T].float()
         if how == "mean":
+            if len(self.z) == 1:
+                raise UserError("--intervene mean needs more than one question")
             return self.mean[:T]
         if how == "noise":
             noise = torch.stack([self.direction(i, t) for t in range(T)])

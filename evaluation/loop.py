@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -22,18 +21,17 @@ from evaluation.answering import Answerer
 from evaluation.interventions import NEED_OWN_STEPS, Condition, Latents, find_donors
 from evaluation.predictions import Record
 from evaluation.prompts import Prompt, make_batches
-from runs import default_dtype
 
 ANSWERING_CODE = ("*.py", "backbones/*.py", "common/*.py", "evaluation/*.py", "variants/*.py")
 Records = dict[str, Record]  # by the question's key
 
 
-def join_ranks() -> None:
+def join_ranks(device: torch.device) -> None:
     """Under torchrun or deepspeed, each rank has a GPU and all of the model. They exchange only replies and steps."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        if torch.cuda.is_available():
+        if device.type == "cuda":
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        dist.init_process_group("gloo", timeout=timedelta(hours=2))
+        dist.init_process_group("gloo", timeout=ranks.TIMEOUT)
 
 
 def answer_all(
@@ -80,7 +78,6 @@ def answer_benchmark(
                     done[condition] |= records
                     if ranks.is_first():
                         predictions.append(saved[condition], records.values())
-    answerer.cache.images.clear()
     return done
 
 
@@ -88,7 +85,7 @@ def file_name(answerer: Answerer, prompts: Sequence[Prompt], title: str, conditi
     """It holds a digest of all that decides a reply, so that no other evaluation takes the file for its own."""
     asked = [(q.key, q.text, q.answer, q.unit, q.example, digests) for _, q, _, digests, *_ in prompts]
     code = code_digest(*ANSWERING_CODE), torch.__version__, transformers.__version__
-    settings = code, answerer.fingerprint, answerer.max_new_tokens, default_dtype(), condition, asked
+    settings = code, answerer.fingerprint, answerer.max_new_tokens, answerer.saved.machine.dtype, condition, asked
     digest = hashlib.sha256(json.dumps(settings, default=vars).encode()).hexdigest()[:12]
     model = Path(os.path.abspath(answerer.saved.name)).name
     return f"{model}-{title}-T{condition.latent_steps}-{condition.intervene}-{digest}.jsonl"

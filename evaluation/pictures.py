@@ -41,7 +41,7 @@ class Probe(NamedTuple):
     @property
     def layout(self) -> tuple[int, int]:
         """The rows and columns of the steps' panels. Ten steps make two rows of five."""
-        T = len(self.steps.relations) if self.steps else 0
+        T = self.steps.alpha.shape[1] if self.steps else 0
         rows = max(1, math.ceil(math.sqrt(T / 3)))
         return rows, math.ceil(T / rows)
 
@@ -87,10 +87,14 @@ def spotlight(pixels: np.ndarray, tokens: np.ndarray, alpha: np.ndarray) -> np.n
     return lit.round().astype(np.uint8)
 
 
+def to_hex(color: tuple[int, int, int]) -> str:
+    return f"#{bytes(color).hex()}"
+
+
 def draw_path(axes: Axes, tokens: np.ndarray, alpha_s: np.ndarray) -> None:
     """A line through the peaks of the subject's maps (T, n), with the number of the step that first reaches each."""
     peaks = {t: alpha.argmax() for t, alpha in enumerate(alpha_s, 1) if focus(alpha) >= TOO_FLAT}
-    color, numbered, centres = np.divide(ROLES["subject"], 255), set(), []
+    color, numbered, centres = to_hex(ROLES["subject"]), set(), []
     for t, peak in peaks.items():
         rows, columns = np.nonzero(tokens == peak)
         if len(rows):  # with more tokens than pixels, a token may have none
@@ -115,14 +119,14 @@ def draw_probe(figure: SubFigure, probe: Probe) -> None:
     if steps is None:
         return
     draw_path(whole, tokens, steps.alpha[0])
-    for t, (relation, confidence) in enumerate(zip(steps.relations, steps.confidence, strict=True)):
+    for t in range(steps.alpha.shape[1]):
         axes = figure.add_subplot(cells[t // columns, 1 + t % columns], xticks=[], yticks=[], frame_on=False)
         axes.imshow(spotlight(pixels, tokens, steps.alpha[:, t]))
-        title = f"{t + 1}. {textwrap.shorten(relation, 30)} ({confidence:.0%})"
-        axes.set_title(title, fontsize=10, parse_math=False)
+        relation = f" {textwrap.shorten(steps.relations[t], 30)} ({steps.confidence[t]:.0%})" if steps.relations else ""
+        axes.set_title(f"{t + 1}.{relation}", fontsize=10, parse_math=False)
         said = (f"{share:.0%}" if share >= TOO_FLAT else "too flat" for share in map(focus, steps.alpha[:, t]))
         axes.set_xlabel(f"focus: {', '.join(said)}", fontsize=8, color="0.4")
-    keys = [Patch(edgecolor=np.divide(color, 255), fill=False, linewidth=2.5) for color in ROLES.values()]
+    keys = [Patch(edgecolor=to_hex(color), fill=False, linewidth=2.5) for color in ROLES.values()]
     figure.legend(keys, ROLES, loc="outside lower center", ncols=2, frameon=False)
 
 

@@ -1,19 +1,27 @@
 """Scores as text for people and as JSON for programs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from evaluation import intervals
-from evaluation.benchmarks import BENCHMARKS
+from evaluation.benchmarks import BENCHMARKS, PAPER
 from evaluation.intervals import Figure
-from evaluation.interventions import Condition
 from evaluation.predictions import compare
-from evaluation.scores import Score
+from evaluation.scores import GROUNDING, Score
 
-Results = Mapping[Condition | None, Mapping[str, Score]]  # by condition (None for saved replies), then by benchmark
 TRAINED_ON = "examples are NOT HELD OUT, since the model was trained on their photos"
-GROUNDING = ("grounding", "grounding_swapped", "grounding_fixed", "triplet_recall")
+
+
+class Case(NamedTuple):
+    """What one row of a table is about."""
+
+    checkpoint: str
+    latent_steps: int
+    intervene: str
+
+
+Results = Mapping[Case | None, Mapping[str, Score]]  # by case (None for saved replies), then by benchmark
 
 
 def mean_of(scores: Mapping[str, Score]) -> Figure | None:
@@ -30,7 +38,7 @@ def flat(figures: Mapping[str, Figure]) -> dict[str, Any]:
 
 
 def figures_of(score: Score, first: Score) -> dict[str, Figure]:
-    """With several conditions, each later one is also set against the first."""
+    """With several cases, each later one is also set against the first."""
     return score.figures | ({} if score is first else {"difference": compare(first.records, score.records)})
 
 
@@ -38,15 +46,16 @@ def as_json(results: Results) -> dict[str, Any]:
     def one(name: str, score: Score) -> dict[str, Any]:
         absent = dict.fromkeys(GROUNDING if name == "examples" else ())
         counts = {"partial": score.partial, "unreadable": score.unreadable, "cut_short": score.cut_short}
+        counts["units"] = score.units
         figures = {"benchmark": name, "accuracy": None} | absent | flat(figures_of(score, first[name]))
         return figures | counts | {"subsets": flat(score.subsets)} | score.notes
 
     first, rows = next(iter(results.values())), []
-    for condition, scores in results.items():
+    for case, scores in results.items():
         each = {name: one(name, score) for name, score in scores.items()}
         mean = mean_of(scores)
         together = {"benchmarks": each} | (flat({"mean": mean}) if mean else {"mean": None})
-        rows.append((condition._asdict() if condition else {}) | (together if len(each) > 1 else each.popitem()[1]))
+        rows.append((case._asdict() if case else {}) | (together if len(each) > 1 else each.popitem()[1]))
     return rows[0] if len(rows) == 1 else {"conditions": rows}
 
 
@@ -70,6 +79,8 @@ def note_lines(notes: Mapping[str, Any]) -> list[str]:
     for key, value in notes.items():
         if isinstance(value, str):
             lines.append(f"{key}: {value}")
+        elif value is None:
+            lines.append("it is not known which photos the model was trained on, so some may not be held out")
         elif value:
             shown = [*value[:5], "..."] if len(value) > 5 else value
             what = TRAINED_ON if key == "trained_on" else f"{key} ids"
@@ -84,29 +95,49 @@ def in_full(name: str, score: Score) -> str:
     return "\n".join([*lines, *note_lines(score.notes)])
 
 
-def by_condition(name: str, results: Results) -> str:
-    first = next(iter(results.values()))[name]
-    probed = ["triplet_recall"] if "triplet_recall" in first.figures else []
-    rows = [["T", "intervene", "accuracy", "against the first row", "unreadable", *probed]]
-    for condition, scores in results.items():
-        assert condition
-        score = scores[name]
-        change = "" if score is first else show(compare(first.records, score.records), "+")
-        recall = [show(score.figures[label]) if label in score.figures else "" for label in probed]
-        cells = *condition, show(score.figures["accuracy"]), change, score.unreadable, *recall
-        rows.append(list(map(str, cells)))
-    notes = first.notes | {"predictions": f"a file for each row, in {Path(first.notes['predictions']).parent}"}
-    return "\n".join([heading(name, first), aligned(rows), *by_subset(name, results), *note_lines(notes)])
+def labels(results: Results) -> list[list[str]]:
+    """A header and a label for each row. The models are named only if there are several."""
+    cases = [case for case in results if case]
+    rows = [["model", "T", "intervene"], *([str(part) for part in case] for case in cases)]
+    return rows if len({case.checkpoint for case in cases}) > 1 else [row[1:] for row in rows]
 
 
-def by_subset(name: str, results: Results) -> list[str]:
-    """Accuracy alone, with a row for each condition and a column for each kind of question."""
-    subsets = [subset for subset in next(iter(results.values()))[name].subsets if not subset.endswith("triplet_recall")]
-    rows = [["T", "intervene", *subsets]]
-    for condition, scores in results.items():
-        assert condition
-        rows.append([*map(str, condition), *(f"{scores[name].subsets[subset].value:3.0f}" for subset in subsets)])
-    return ["", aligned(rows), ""] if len(subsets) > 1 else []
+def table(results: Results, header: Sequence[str], cells: Iterable[Sequence[str]]) -> str:
+    return aligned([[*label, *row] for label, row in zip(labels(results), [header, *cells], strict=True) if row])
+
+
+def side_by_side(name: str, results: Results) -> str:
+    """Accuracy and its paired difference from the first row, then each kind's accuracy, then the steps' grounding."""
+    scores = [by_benchmark[name] for by_benchmark in results.values()]
+    first, cases = scores[0], [case for case in results if case]
+    changes = [None, *(compare(first.records, score.records) for score in scores[1:])]
+    cells = (
+        [show(score.figures["accuracy"]), show(change, "+") if change else "", str(score.unreadable)]
+        for score, change in zip(scores, changes, strict=True)
+    )
+    parts = [f"{heading(name, first)}\n{table(results, ['accuracy', 'against the first row', 'unreadable'], cells)}"]
+    if len(kinds := [subset for subset in first.subsets if not subset.endswith(GROUNDING)]) > 1:
+        parts.append(table(results, kinds, ([f"{s.subsets[kind].value:3.0f}" for kind in kinds] for s in scores)))
+    if probed := [figure for figure in GROUNDING if any(figure in score.figures for score in scores)]:
+        cells = ([f"{s.figures[f].value:3.0f}" if f in s.figures else "" for f in probed] for s in scores)
+        parts.append(table(results, probed, (row if any(row) else [] for row in cells)))
+
+    lines, models = [], {case.checkpoint: i for i, case in reversed(list(enumerate(cases)))}  # each one's first row
+    for model, i in sorted(models.items(), key=lambda item: item[1]):
+        if change := changes[i]:
+            lines.append(verdict(model, cases[0].checkpoint, change, first.units, name == "examples"))
+        notes = note_lines({key: note for key, note in scores[i].notes.items() if key != "predictions"})
+        lines += [f"{model}: {note}" if len(models) > 1 else note for note in notes]
+    lines.append(f"predictions: a file for each row, in {Path(first.notes['predictions']).parent}")
+    return "\n\n".join([*parts, "\n".join(lines)])
+
+
+def verdict(model: str, first: str, change: Figure, units: int, are_photos: bool) -> str:
+    evidence = f"{units:,} {'photo' if are_photos else 'independent question'}{'s' * (units != 1)}"
+    points = f"{abs(change.value):.1f} points {'below' if change.value < 0 else 'above'} {first}, on {evidence}"
+    if change.low <= 0 <= change.high:
+        return f"{model} is {points}. The interval includes zero, so this shows no difference."
+    return f"{model} is {points}. The interval excludes zero."
 
 
 def papers_row(results: Results) -> str:
@@ -117,17 +148,16 @@ def papers_row(results: Results) -> str:
             text += f" ({', '.join(f'{figure.value:.2f}' for figure in first_two)})"
         return f"{text} partial" if score.partial else text
 
-    rows = [["T", "intervene", *(BENCHMARKS[name].title for name in next(iter(results.values()))), "Mean"]]
-    for condition, scores in results.items():
-        assert condition
+    def row(scores: Mapping[str, Score]) -> list[str]:
         mean = mean_of(scores)
-        rows.append(
-            [*map(str, condition), *map(cell, scores, scores.values()), show(mean) if mean else "none: partial"]
-        )
-    return aligned(rows)
+        return [*map(cell, scores, scores.values()), show(mean) if mean else "none: partial"]
+
+    first = next(iter(results.values()))
+    mean = "Mean" if set(first) == set(PAPER) else f"Mean of these {len(first)}, not the paper's"
+    return table(results, [*(BENCHMARKS[name].title for name in first), mean], map(row, results.values()))
 
 
 def as_text(results: Results) -> str:
     first = next(iter(results.values()))
-    parts = [by_condition(name, results) if len(results) > 1 else in_full(name, first[name]) for name in first]
+    parts = [side_by_side(name, results) if len(results) > 1 else in_full(name, first[name]) for name in first]
     return "\n\n".join([*parts, papers_row(results)] if len(first) > 1 else parts)

@@ -11,6 +11,8 @@ from evaluation.grounding import Truth, fixed_grounding
 from evaluation.intervals import Figure, share
 from evaluation.predictions import Record
 
+GROUNDING = ("grounding", "grounding_exchanged", "grounding_swapped", "grounding_fixed", "triplet_recall")
+
 
 @dataclass
 class Score:
@@ -23,6 +25,11 @@ class Score:
     @property
     def partial(self) -> bool:
         return self.figures["accuracy"].n != self.full_size
+
+    @property
+    def units(self) -> int:
+        """The groups of questions that are independent of each other; for examples, the photos."""
+        return len({record["unit"] for record in self.records.values()})
 
     @property
     def unreadable(self) -> int:
@@ -65,18 +72,24 @@ def score(benchmark: Benchmark, questions: Sequence[Question], records: Mapping[
 
 
 def add_grounding(result: Score, questions: Sequence[Question], truths: Sequence[Truth]) -> None:
-    """Over the examples that have targets."""
+    """Over the examples that have targets, and over each kind of them."""
 
-    def recall(some: Sequence[int]) -> Figure:
-        targets = [len(truths[i].relations) for i in some]
-        found = [records[i]["triplets_found"] / count for i, count in zip(some, targets, strict=True)]
-        return share(found, [units[i] for i in some], targets)._replace(n=sum(targets))
+    def figures(some: Sequence[int]) -> dict[str, Figure]:
+        found, names = {}, ["grounding", "grounding_swapped"]
+        if any((truths[i].inside[:, 0] != truths[i].inside[:, 1]).any() for i in some):  # else nothing is exchanged
+            names.insert(1, "grounding_exchanged")
+        for name in names:
+            if scored := [i for i in some if name in records[i]]:
+                found[name] = share([records[i][name] for i in scored], [units[i] for i in scored])
+        if all("triplets_found" in records[i] for i in some):
+            targets = [len(truths[i].relations) for i in some]
+            recalled = [records[i]["triplets_found"] / count for i, count in zip(some, targets, strict=True)]
+            found["triplet_recall"] = share(recalled, [units[i] for i in some], targets)._replace(n=sum(targets))
+        return found
 
     records, units = [result.records[q.key] for q in questions], [q.unit for q in questions]
-    for name in ("grounding", "grounding_swapped"):
-        if scored := [record for record in records if name in record]:
-            result.figures[name] = share([record[name] for record in scored], [record["unit"] for record in scored])
-    result.figures["grounding_fixed"] = share(fixed_grounding(truths), units)
-    result.figures["triplet_recall"] = recall(range(len(questions)))
-    for kind in sorted({kind for q in questions for kind in q.subsets}):
-        result.subsets[f"{kind} triplet_recall"] = recall([i for i, q in enumerate(questions) if kind in q.subsets])
+    found = figures(range(len(questions))) | {"grounding_fixed": share(fixed_grounding(truths), units)}
+    result.figures |= {name: found[name] for name in GROUNDING if name in found}
+    for kind in sorted({kind for q in questions for kind in q.subsets}, key=numbers_in_order):
+        of_kind = figures([i for i, q in enumerate(questions) if kind in q.subsets])
+        result.subsets |= {f"{kind} {name}": figure for name, figure in of_kind.items()}

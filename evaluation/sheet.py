@@ -19,7 +19,7 @@ def make_probe(answerer: Answerer, prompt: Prompt, condition: Condition, record:
     question, steps = prompt.question, None
     if answerer.can_probe(condition):
         _, z, v = answerer.read([prompt]).generate(condition.latent_steps, max_new_tokens=0)
-        steps = read_steps(answerer.model, answerer.saved.relations, z[0], v[0])
+        steps = read_steps(answerer.model, answerer.saved.relation_names, z[0], v[0])
     verdict = "right" if record["right"] else f"WRONG, it is {question.answer}"
     images = [open_image(path) for path in question.images]
     return Probe(question.text, f"{record['prediction'].strip()}  ({verdict})", images, prompt.grids, steps)

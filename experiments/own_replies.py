@@ -17,8 +17,10 @@ from typing import Any
 
 from common.corpus import Corpus
 from common.errors import run_command
+from common.machine import choose_machine
 from common.outputs import writing
 from common.progress import progress
+from config import add_machine_flags
 from evaluation.answering import Answerer
 from evaluation.benchmarks import Question
 from evaluation.prompts import make_prompts
@@ -65,6 +67,7 @@ def main() -> None:
     parser.add_argument("file", type=Path, help="a file of examples")
     parser.add_argument("--model", required=True, help="the pretrained model")
     parser.add_argument("--out", type=Path, required=True, help="the file to write")
+    add_machine_flags(parser)
     args = parser.parse_args()
 
     args.out.parent.mkdir(parents=True, exist_ok=True)
@@ -72,7 +75,7 @@ def main() -> None:
     # Like prompts get replies of like length, and a batch takes as long as its longest reply.
     records.sort(key=lambda record: (record["id"].startswith("open-"), record["question"]))
     questions = [Question(r["id"], str(args.file), r["question"], "", r["images"]) for r in records]
-    answerer = Answerer(SavedModel(args.model), BATCH_SIZE, NEW_TOKENS)
+    answerer = Answerer(SavedModel(args.model, choose_machine(args.device, args.dtype)), BATCH_SIZE, NEW_TOKENS)
     replies = answerer.replies(make_prompts(questions, answerer.prompter, latent_steps=0))
     kept = 0
     with writing([args.out], "replies") as (file,):

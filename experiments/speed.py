@@ -24,27 +24,26 @@ from scipy.stats import t as student
 from torch import nn
 
 from backbones.batch import Batch
+from common.machine import choose_machine
 from common.progress import progress
 from experiments.workload import Oracle, Ours, Plain, T, random_batch, random_model, random_regformer
 from losses import Targets
-from runs import default_dtype
 
 NEW_TOKENS = 16
 WANTED_SPREAD, FEWEST_PAIRS = 0.05, 6
-GPU = torch.cuda.is_available()
 
 
 def seconds(job: Callable[[], Any]) -> float:
     start = time.perf_counter()
     job()
-    if GPU:
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter() - start
 
 
-def extra_bytes(job: Callable[[], Any]) -> int:
+def extra_bytes(job: Callable[[], Any], on_gpu: bool = False) -> int:
     """The most that a job allocates at one time, beyond what was there before it."""
-    if GPU:
+    if on_gpu:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         job()
@@ -110,8 +109,11 @@ def answering(stock: Any, ours: Ours, batch: Batch) -> dict[str, Callable[[], An
 
 def main(args: argparse.Namespace) -> None:
     torch.manual_seed(0)
-    dtype = getattr(torch, default_dtype())
-    with torch.device("cuda" if GPU else "cpu"):
+    machine = choose_machine(args.device, args.dtype)
+    dtype, on_gpu = getattr(torch, machine.dtype), machine.device.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(machine.device.index or 0)
+    with machine.device:
         stock, regformer = random_model(args.shape, dtype), random_regformer(args.shape, dtype)
         batch, targets = random_batch(args.shape, args.batch_size, args.tokens)
     ours = Ours(stock, regformer)
@@ -123,7 +125,7 @@ def main(args: argparse.Namespace) -> None:
     results: dict[str, dict[str, Any]] = {name: {} for name in jobs}
     for name, way in progress(ways.items(), "memory"):
         held = sum(p.nbytes * (3 if p.requires_grad else 1) for p in way.parameters())
-        results[name]["peak_mb"] = round((held + extra_bytes(jobs[name])) / 1e6)
+        results[name]["peak_mb"] = round((held + extra_bytes(jobs[name], on_gpu)) / 1e6)
     memory = {"memory_vs_sft": "step", "memory_vs_sft_16": "step_16"}
     ratios = {label: round(results[name]["peak_mb"] / results["sft"]["peak_mb"], 3) for label, name in memory.items()}
     spreads: dict[str, float | None] = dict.fromkeys(memory, 0.0)  # bytes are counted, and do not vary
@@ -139,7 +141,7 @@ def main(args: argparse.Namespace) -> None:
 
     cpu = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-    hardware = f"{torch.cuda.get_device_name() if GPU else cpu}, {default_dtype()}, {versions}"
+    hardware = f"{torch.cuda.get_device_name() if on_gpu else cpu}, {machine.dtype}, {versions}"
     if args.json:
         settings = {name: value for name, value in vars(args).items() if name not in ("mode", "local_rank")}
         figures = {"results": results, "ratios": ratios, "spreads": spreads}

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from common.errors import UserError
 from common.files import ROOT, replacing, write_json
 from common.latest import KEPT
+from common.machine import Machine
 from common.records import json_lines
 from config import PRESETS
 from evaluation import benchmarks
@@ -107,8 +108,9 @@ def train_flags(folder: Path, seed: int, steps: int) -> list[object]:
 
 
 class Study:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, machine: Machine) -> None:
+        self.folder, self.machine = folder, machine
+        self.machine_flags = ["--device", machine.device, "--dtype", machine.dtype]
         self.scoring = threading.Lock()  # transformers cannot load two models at once
 
     def inputs(self, seed: int) -> Path:
@@ -117,7 +119,7 @@ class Study:
     def prepare(self, seed: int) -> None:
         """A seed's scenes and pretrained backbone, which all its runs share."""
         inputs = self.inputs(seed)
-        output_of(Path(f"{inputs.parent}.log"), "train.py", *train_flags(inputs.parent, seed, steps=1))
+        output_of(Path(f"{inputs.parent}.log"), "train.py", *train_flags(inputs.parent, seed, 1), *self.machine_flags)
         if not (inputs / "short.jsonl").exists():
             scenes.write_test(inputs / "test" / "examples.jsonl", seed)
             short = [record for record in json_lines(inputs / "examples.jsonl") if record["kind"] in SHORT]
@@ -131,7 +133,7 @@ class Study:
     def answer(self, model: Path, examples: Path, T: int | None = None) -> list[tuple[str, bool, int]]:
         """Each question's kind, verdict and generated tokens. It is eval.py's path, without its seconds of start-up."""
         with self.scoring:
-            saved = SavedModel(str(model))
+            saved = SavedModel(str(model), self.machine)
             longest = NEW_TOKENS if saved.config.mode == "text" else 3
             answerer = Answerer(saved, batch_size=256, max_new_tokens=longest, T=T, probe=False)
             questions = benchmarks.read("examples", examples, images=False)
@@ -148,7 +150,7 @@ class Study:
             return curve
 
         model, before = inputs / "model", steps_on_short_trails(trial)
-        flags = ["--lr", trial.rate, *(MODES | VARIANTS)[trial.name].split()]
+        flags = ["--lr", trial.rate, *self.machine_flags, *(MODES | VARIANTS)[trial.name].split()]
         if before:
             first = Path(f"{folder}-short")
             data = "--model", model, "--data", inputs / "short.jsonl"
@@ -201,6 +203,7 @@ class Study:
             scores = {"by_T": by_T, "best_T": config.most_latent_steps}
             if config.latent_steps:
                 flags = ["--checkpoint", model, "--intervene", "all", "--out", folder / "predictions", "--json"]
+                flags += self.machine_flags
                 printed = output_of(folder / "eval.log", "eval.py", *flags, "--batch-size", 256, "--max-new-tokens", 3)
                 scores["interventions"] = {row["intervene"]: row for row in json.loads(printed)["conditions"]}
             write_json(folder / "scores.json", scores)

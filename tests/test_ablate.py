@@ -8,59 +8,72 @@ import pytest
 import ablate
 import eval as evaluate
 from common.errors import UserError
+from common.machine import choose_machine
 from evaluation.interventions import INTERVENTIONS
 from experiments import ablation_report, study
-from tests.fixtures import read_lines
 from tests.launching import call
+from toy.scenes import kind_of
+
+CPU = choose_machine("cpu")
+
+
+def curve_of(*scores):
+    return {100 * i: score for i, score in enumerate(scores, 1)}
 
 
 @pytest.mark.parametrize(
-    ("curve", "ending"),
+    ("scores", "to_beat", "is_over"),
     [
-        ([], None),
-        ([50, 99.5], None),
-        ([50, 99.5, 99], "learned"),
-        ([60, *[60.9] * 19], None),
-        ([60, *[60.9] * 20], "stopped improving"),
-        ([60, 61, *[50] * 19], None),
-        (list(range(30)), "out of steps"),
+        ([], math.inf, False),
+        ([50, 99.5], math.inf, False),
+        ([50, 99.5, 99], math.inf, True),
+        ([33] * 29, math.inf, False),  # a run that has not started is never given up for that
+        ([33] * 30, math.inf, True),
+        ([33] * 3, 400, False),
+        ([33] * 4, 400, True),
+        ([33, 33, 33, 96], 400, False),
     ],
 )
-def test_when_a_run_ends(curve, ending):
-    assert study.ending(curve, limit=3000) == ending
+def test_when_a_run_ends(scores, to_beat, is_over):
+    assert study.is_over(curve_of(*scores), 3000, to_beat) == is_over
 
 
-@pytest.mark.parametrize("best", [7.5e-4 / 8, 7.5e-4, 7.5e-4 * 4])
+@pytest.mark.parametrize("factor", [1 / 8, 1, 4])
 @pytest.mark.parametrize("top", [100, 80], ids=["learns", "never learns"])
-def test_tuning_ends_with_a_worse_rate_on_each_side(tmp_path, monkeypatch, best, top):
-    def learn(self, name, rate, seed, to_beat):
-        distance = round(abs(math.log2(rate / best)))
-        return [0] * distance + [top - distance]
+def test_tuning_ends_with_a_worse_rate_on_each_side(tmp_path, monkeypatch, factor, top):
+    def learn(self, trial, to_beat):
+        distance = round(abs(math.log2(trial.rate / best)))
+        return curve_of(*[0] * distance, top - distance)
 
+    best = factor * study.TOY["lr"]
     monkeypatch.setattr(study.Study, "learn", learn)
-    tried = list(study.Study(tmp_path, 8000).tune("ReGuLaR"))
+    tried = list(study.Study(tmp_path, CPU).tune("ReGuLaR", 700))
     assert tried[0] == best and {best / 2, best * 2} < set(tried)
 
 
+def test_a_baseline_gets_ten_times_regulars_need_on_seed_0_and_three_times_on_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(study.Study, "learn", lambda *_: curve_of(30, 60, 90, 96, 100))
+    trials = (study.Trial("ReGuLaR", 1e-3, seed, 700) for seed in range(3))
+    assert list(map(study.Study(tmp_path, CPU).allowance, trials)) == [4000, 1200, 1200]
+
+
 def seed(curve, score):
-    kinds = {"attribute": 100, "relation": 100, "two-hop": score, "three-hop": score, "crowded": 10}
-    kinds |= {f"{kind} triplet_recall": value for kind, value in kinds.items()}
-    counts = dict.fromkeys(kinds, 1) | {"three-hop triplet_recall": 3, "two-hop triplet_recall": 3}
-    names = [*(f"4 {how}" for how in INTERVENTIONS), *(f"{T} none" for T in study.OTHER_T)]
-    conditions = dict.fromkeys(names, {"subsets": kinds | {"counts": counts}})
-    return {"rate": 0.001, "curve": curve, "cpu_seconds": [7, 15, 22], "ending": "why", "conditions": conditions}
+    kinds = {kind_of(hops): {"accuracy": score - hops, "tokens": 3 * hops} for hops in range(13)}
+    interventions = {how: {"accuracy": score - i, "triplet_recall": 7} for i, how in enumerate(INTERVENTIONS)}
+    figures = {"by_T": {str(T): kinds for T in study.TRIED_T}, "best_T": 16, "interventions": interventions}
+    return {"trial": study.Trial("", 0.001, 0, 300), "curve": curve} | figures
 
 
 def test_the_report_by_hand(tmp_path):
-    results = dict.fromkeys(study.MODES | study.VARIANTS, [seed([50, 95, 99], 80), seed([9, 94, 70], 60)])
-    tuned = dict.fromkeys(study.MODES, {0.001: [50, 95], 0.002: [40, 30]})
+    results = dict.fromkeys(study.MODES, [seed(curve_of(50, 95, 99), 80), seed(curve_of(9, 94, 70), 60)])
+    tuned = dict.fromkeys(study.MODES, {0.001: curve_of(50, 95), 0.002: curve_of(40, 30)})
     ablation_report.write_tables(results, tuned, tmp_path / "tables.md")
-    ablation_report.draw_curves(results, tmp_path / "curves.png")
+    ablation_report.draw_picture(results, tmp_path / "picture.png")
     assert {
-        "| ReGuLaR | 0.001 | 6, never | 15, never | 99, 70 | why, why |",  # 200 steps of 32 examples
-        "| ReGuLaR | 100, 100 | 100, 100 | 80, 60 | 80, 60 | 10, 10 | 85, 70 |",
-        "| 4 swap | 90, 80 | 90, 80 | 90, 80 |",
-        "| ReGuLaR | 0.001: 6; 0.002: 40% by 6 |",
+        "| ReGuLaR | 0.001 | 6, never | 10, 10 | 16 | 24, 24 |",  # 200 and 300 steps of 32 examples
+        "| ReGuLaR | 80, 60 | 79, 59 | 78, 58 | 76, 56 | 72, 52 | 70, 50 | 68, 48 |",
+        "| ReGuLaR | 80, 60 | 79, 59 | 78, 58 | 77, 57 | 76, 56 | 75, 55 | 7, 7 |",
+        "| ReGuLaR | 0.001: 6; 0.002: 30% after 6 |",
     } <= set((tmp_path / "tables.md").read_text().splitlines())
 
 
@@ -77,14 +90,17 @@ def test_a_folder_is_taken_up_only_by_the_same_study_and_code(tmp_path, monkeypa
 
 @pytest.mark.slow
 def test_a_real_run_goes_on_after_it_was_given_up_and_is_scored_as_eval_py_would(tmp_path, capsys):
-    ours, run = study.Study(tmp_path, steps=200), ("plain fine-tuning", 1e-3, 0)
+    ours, trial = study.Study(tmp_path, CPU), study.Trial(study.SHORT_FIRST, 1e-3, 0, 300)
     ours.prepare(0)
-    first = ours.learn(*run, to_beat=100)
-    result, folder = ours.score(*run), ours.folder_of(*run)
-    assert result["curve"][:-1] == first and result["ending"] == "out of steps"
-    assert result["cpu_seconds"][-1] == pytest.approx(
-        sum(r["cpu_seconds"] for r in read_lines(folder / "metrics.jsonl"))
+    first = ours.learn(trial, to_beat=200)
+    result, model = ours.score(trial), ours.kept(trial, 300)
+    assert list(result["curve"]) == [200, 300] and first == {200: result["curve"][200]}
+    flags = "--checkpoint", model, "--max-new-tokens", 3, "--batch-size", 256, "--out", tmp_path, "--json"
+    call(evaluate, *flags)
+    held_out = json.loads(capsys.readouterr().out)
+    assert held_out["accuracy"] == pytest.approx(result["curve"][300], abs=1e-3) and held_out["trained_on"] == []
+    call(evaluate, *flags, "--data", ours.inputs(0) / "test/examples.jsonl")
+    assert json.loads(capsys.readouterr().out)["subsets"]["12 hops"] == pytest.approx(
+        result["by_T"]["0"]["12 hops"]["accuracy"]
     )
-    call(evaluate, "--checkpoint", folder / "kept/step-200", "--max-new-tokens", 48, "--out", tmp_path, "--json")
-    assert json.loads(capsys.readouterr().out)["accuracy"] == pytest.approx(result["curve"][-1], abs=1e-3)
-    assert result["curve"][-1] > 15  # or two scores of 0 would agree
+    assert result["curve"][300] > 15  # or two scores of 0 would agree

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+import eval as evaluate
+import infer
 import runs
 import train
 from common.errors import UserError
@@ -82,3 +84,14 @@ def test_only_the_toy_varies_t_and_only_with_latent_steps():
     assert not make_config({}, earlier=make_config({"preset": "toy", "vary_latent_steps": False})).vary_latent_steps
     with pytest.raises(UserError, match="no --vary-latent-steps"):
         make_config({"mode": "text", "vary_latent_steps": True})
+
+
+def test_a_t_that_was_not_trained_at_is_refused_or_told(run, qwen, examples, tmp_path, capsys):
+    with pytest.raises(UserError, match="cannot be 32"):
+        make_config({"vary_latent_steps": True, "latent_steps": 32})
+    call(train, *tiny_flags(qwen, examples), "--vary-latent-steps", "--steps", 1, "--out", varied := tmp_path / "run")
+    for folder, T, is_told in ((run, 4, 0), (run, 5, 1), (run, 0, 1), (varied, 7, 0), (varied, 17, 1)):
+        for script, *flags in ((infer, "--question", "?"), (evaluate, "--limit", 1, "--out", tmp_path)):
+            capsys.readouterr()
+            call(script, *flags, "--checkpoint", folder, "--latent-steps", T, "--max-new-tokens", 1)
+            assert capsys.readouterr().err.count("may be worse") == is_told

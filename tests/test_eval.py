@@ -13,6 +13,8 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import eval as evaluate
+import infer
+import prepare
 import runs
 import train
 from ask import ask_one
@@ -22,6 +24,7 @@ from data import Example, Object
 from evaluation.answering import Answerer
 from evaluation.benchmarks import Question, read
 from evaluation.grounding import grounding, triplets_found, truth_of
+from evaluation.intervals import difference
 from evaluation.interventions import INTERVENTIONS, Condition, Latents, find_donors
 from evaluation.predictions import judge
 from evaluation.prompts import make_prompts
@@ -70,11 +73,13 @@ def test_grounding_by_hand():
     records = {
         str(i): {"unit": str(i), "triplets_found": triplets_found(peaks[i], said[i], truths[i])}
         | {"grounding": grounding(peaks[i], truths[i]), "grounding_swapped": grounding(peaks[1 - i], truths[i])}
+        | {"grounding_exchanged": grounding(peaks[i][::-1], truths[i])}
         for i in range(2)
     }
     add_grounding(result := Score({}, {}, 2, records), [Question(id, "", "", "", []) for id in records], truths)
     # Own: 4 of 4 and 2 of 4. Swapped: 2 of 4 and 1 of 4. Fixed: token 0 or 2 is right for one role in each.
-    assert [round(figure.value, 2) for figure in result.figures.values()] == [75, 37.5, 50, 33.33]
+    # Exchanged: 0 of 4 and 0 of 4.
+    assert [round(figure.value, 2) for figure in result.figures.values()] == [75, 0, 37.5, 50, 33.33]
 
 
 def under_torchrun(script, *flags, ranks, config):
@@ -163,8 +168,11 @@ def test_a_score_on_photos_that_were_trained_on_says_so(run, scores, tmp_path, c
     assert scores("--data", run / "held_out.jsonl")["trained_on"] == []
 
 
-def test_the_interventions_share_one_pass_over_a_prompt_and_an_image_is_decoded_once(scores, prompts_read, monkeypatch):
-    scores("--limit", 1)  # so that the file's check is in the cache
+def test_the_interventions_share_one_pass_over_a_prompt_and_an_image_is_decoded_once(
+    scores, examples, prompts_read, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    read("examples", examples, images=True)  # so that the file's check is in the cache
     prompts_read.clear()
     opened, open_file = [], Image.open
     monkeypatch.setattr(Image, "open", lambda path: (opened.append(path), open_file(path))[1])
@@ -255,3 +263,81 @@ def test_compare_pairs_by_id(tmp_path, capsys):
     b.write_text(b.read_text().replace('"A"', '"B"'))
     with pytest.raises(UserError, match="different questions"):
         call(evaluate, "--compare", a, b)
+
+
+def test_several_models_get_one_verdict(run, qwen, examples, tmp_path, capsys):
+    """The right answers are the run's own replies, so it scores 100. The stock model's replies are others."""
+    model, prompter, _ = runs.load(str(run))
+    records = [record for record in read_lines(examples) if record["images"]]
+    for i, record in enumerate(records):
+        said = ask_one(model, prompter, record["question"], [examples.with_name(n) for n in record["images"]], 4).text
+        record |= {"answer": said, "kind": "ab"[i % 2]}
+    records = [
+        record for record in records if judge(Question("", "", "", record["answer"], []), record["answer"])["right"]
+    ]
+    twin, n = shutil.copytree(run, tmp_path / "twin"), len(records)
+    flags = "--data", write_lines(examples.with_name("own.jsonl"), records), "--max-new-tokens", 4, "--out", tmp_path
+
+    call(evaluate, "--checkpoint", qwen, run, "--intervene", "none", "swap", *flags, "--json")
+    rows = json.loads(capsys.readouterr().out)["conditions"]
+    cases = [(row["checkpoint"], row["intervene"], row["units"]) for row in rows]
+    assert cases == [(qwen, "none", n), (str(run), "none", n), (str(run), "swap", n)]
+    assert (rows[1]["difference"], rows[1]["subsets"]["b"]) == (100, 100) and "trained_on" not in rows[0]
+
+    call(evaluate, "--checkpoint", run, twin, qwen, *flags)
+    text = capsys.readouterr().out
+    assert f"{twin} is 0.0 points above {run}, on {n} photos. The interval includes zero" in text
+    assert f"{qwen} is 100.0 points below {run}, on {n} photos. The interval excludes zero" in text
+    assert [qwen, "0", "none", "0", "0"] in [line.split() for line in text.splitlines()]  # its accuracy by kind
+    assert f"{twin}: " in text and "NOT HELD OUT" in text
+
+    call(evaluate, "--checkpoint", qwen, run, "--max-new-tokens", 1, "--out", tmp_path)
+    assert capsys.readouterr().out.startswith("Examples: 4 questions")  # those that the run held out
+
+
+def test_a_difference_on_few_photos_claims_little():
+    photos = ["a"] * 40, ["a"] * 20 + ["b"] * 20, [str(i // 2) for i in range(40)]
+    one, two, many = (difference([False] * 40, [True] * 20 + [False] * 20, units) for units in photos)
+    assert (one.low, one.high) == (-100, 100) and two.low < 0 < many.low
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--benchmark all tsv", "one benchmark at a time"),
+        ("--compare a b --predictions c", "not both"),
+        ("--checkpoint {run} {run}/.", "one model twice"),
+        ("--checkpoint {run} {qwen} --sheet x.png", "one model at a time"),
+        ("--checkpoint {run} --limit 1 --intervene mean", "more than one question"),
+    ],
+)
+def test_flags_that_would_be_lost_or_mean_nothing_are_refused(run, qwen, tmp_path, flags, cause):
+    given = flags.format(run=run, qwen=qwen).split()
+    with pytest.raises(UserError, match=cause):
+        call(evaluate, *([] if "--checkpoint" in given else ["--checkpoint", run]), *given, "--out", tmp_path)
+
+
+def test_a_run_that_went_on_from_a_shared_copy_does_not_claim_that_photos_are_new(run, scores, tmp_path, capsys):
+    call(prepare, "export", run, "--out", tmp_path / "shared")
+    other = write_lines(tmp_path / "other.jsonl", [{"id": 1, "images": [], "question": "New?", "answer": "yes"}])
+    flags = "--steps", 1, "--lambda-rel", 0, "--lambda-attn", 0, "--out", tmp_path / "next"
+    call(train, *tiny_flags(tmp_path / "shared", other), *flags)
+    capsys.readouterr()
+    assert scores("--limit", 4, checkpoint=tmp_path / "next")["trained_on"] is None
+
+
+def test_relations_that_were_never_taught_are_not_reported(qwen, examples, scores, tmp_path, capsys):
+    call(train, *tiny_flags(qwen, examples), "--steps", 1, "--lambda-rel", 0, "--out", run := tmp_path / "run")
+    result = scores("--limit", 2, checkpoint=run)
+    assert result["triplet_recall"] is None and result["grounding"] is not None
+    asked = "--image", examples.with_name("0-0.png"), "--question", "?", "--max-new-tokens", 1, "--json"
+    call(infer, "--checkpoint", run, *asked, "--probe", tmp_path / "probe.png")
+    assert json.loads(capsys.readouterr().out)["relations"] == []
+
+
+def test_roles_are_exchanged_only_where_they_differ(examples, scores):
+    first, second = read_lines(examples)[:2]
+    one_role = second | {"targets": [["a", "has attribute", "red"]], "kind": "colour"}
+    result = scores("--data", write_lines(examples.with_name("roles.jsonl"), [first | {"kind": "pair"}, one_role]))
+    assert {"pair grounding_exchanged", "colour grounding"} <= result["subsets"].keys()
+    assert "colour grounding_exchanged" not in result["subsets"]

@@ -70,12 +70,13 @@ def test_a_stopped_and_resumed_run_learns_the_answers_and_where_to_look(qwen, ex
     six, run = write_lines(examples.with_name("six.jsonl"), read_lines(examples)[:6]), tmp_path / "run"
     command = [sys.executable, ROOT / "train.py"]
     if config:  # what the `deepspeed` command runs, on one GPU
-        launcher = ["-m", "deepspeed.launcher.runner", "--num_gpus", 1, "--master_port", free_port()]
+        launcher = ["-m", "deepspeed.launcher.runner", "--master_port", free_port()]
         command = [sys.executable, *launcher, ROOT / "train.py", "--config", ROOT / config]
+    one_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
     flags = [*tiny_flags(qwen, six), "--dtype", "bfloat16", "--steps", 120, "--batch-size", 6, "--held-out", 0]
     flags += ["--lr", 3e-3, "--regformer-lr", 1e-2, "--assign", "ordered", "--workers", 1]
-    interrupt(start_process(*command, *flags, "--out", run, env=os.environ), run)
-    finish(start_process(*command, "--resume", "--out", run, env=os.environ))
+    interrupt(start_process(*command, *flags, "--out", run, env=one_gpu), run)
+    finish(start_process(*command, "--resume", "--out", run, env=one_gpu))
     assert [record["step"] for record in read_lines(run / "metrics.jsonl") if "peak_gb" in record] == [*range(1, 121)]
 
     call(evaluate, "--checkpoint", run, "--data", six, "--out", tmp_path, "--json", "--intervene", "all")

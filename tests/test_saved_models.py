@@ -3,17 +3,22 @@
 import json
 import os
 import shutil
+import socket
+from unittest.mock import Mock
 
+import huggingface_hub
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
+import prepare
 import runs
 import train
 from ask import ask_one
 from common.errors import UserError
-from tests.fixtures import put_on_hub, tiny_flags, train_until, weights_of
-from tests.launching import call
+from tests.fixtures import put_on_hub, tiny_flags, train_until, weights_of, write_awkward_examples
+from tests.launching import ROOT, call
 
 
 def latent_steps(name):
@@ -61,6 +66,55 @@ def test_an_adapter_keeps_to_the_revision_of_its_base_on_the_hub(qwen, hub, exam
     edit_weights(newer / "model.safetensors", lambda weights: {name: 2 * w for name, w in weights.items()})
     (repository / "refs/main").write_text("1" * 40)
     assert latent_steps(tmp_path / "run").equal(before)
+    (repository / "snapshots" / ("0" * 40)).rename(repository / "snapshots" / ("2" * 40))  # the same contents
+    assert latent_steps(tmp_path / "run").equal(before)
+    shutil.rmtree(repository / "snapshots" / ("2" * 40))
+    with pytest.raises(UserError, match="its cache lacks it"):
+        latent_steps(tmp_path / "run")
+
+
+def test_a_hub_that_never_answers_is_named_and_its_cache_is_used(run, hub, monkeypatch, capsys):
+    put_on_hub(run, "silent/run", hub)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        api = huggingface_hub.HfApi(endpoint=f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr("common.hub.repo_info", api.repo_info)
+        monkeypatch.setattr("common.hub.PATIENCE", 0.2)
+        assert latent_steps("silent/run").equal(latent_steps(run))
+        with pytest.raises(UserError, match="silent/other: .*the hub was not reached"):
+            latent_steps("silent/other")
+    assert "asking the Hugging Face hub for silent/run\nthe hub does not answer" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"), "^there is not enough memory"),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), "^there is not enough memory"),
+        (MemoryError(), "^there is not enough memory"),
+        (ImportError("Package `num2words` is required"), "^a package is missing.*num2words"),
+    ],
+)
+@pytest.mark.parametrize("loader", ["AutoModelForImageTextToText", "AutoProcessor"])
+def test_the_machines_faults_are_not_blamed_on_the_files(qwen, monkeypatch, loader, error, cause):
+    monkeypatch.setattr(getattr(transformers, loader), "from_pretrained", Mock(side_effect=error))
+    with pytest.raises(UserError, match=cause):
+        runs.load(qwen)
+
+
+@pytest.mark.parametrize("kept", [False, True])
+def test_an_export_holds_nothing_of_the_data_or_the_machine(qwen, tmp_path, kept):
+    base = shutil.copytree(qwen, tmp_path / "secret-base")
+    examples = write_awkward_examples(tmp_path).rename(tmp_path / "secret-data.jsonl")
+    run, shared = tmp_path / "secret-run", tmp_path / "secret-export"
+    call(train, *tiny_flags(base, examples), "--lora", 4 * kept, "--keep-every", 3, "--tensorboard", "--out", run)
+    call(prepare, "export", run / "kept/step-3" if kept else run, "--out", shared)
+    assert "prepare.py export" in (run / "README.md").read_text()
+    private = [*json.loads((run / "run.json").read_text())["data"].values(), "secret", "pytest-", str(ROOT), "0-0.png"]
+    for path in shared.iterdir():
+        assert path.suffix in (".json", ".safetensors", ".jinja", ".py", ".md")
+        assert not [word for word in private if word.encode() in path.read_bytes()], path
+    torch.testing.assert_close(latent_steps(shared), latent_steps(run), atol=1e-4, rtol=0)
 
 
 def test_the_mode_and_t_travel_with_the_weights(original, tmp_path):

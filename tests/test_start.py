@@ -1,5 +1,6 @@
 """What a run on rented GPUs depends on, as far as a CPU can show it."""
 
+import importlib
 import os
 import signal
 import sys
@@ -9,11 +10,13 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 import train
 from common.errors import UserError
+from common.machine import choose_machine
 from tests.fixtures import make_model, metrics_of, photo, tiny_flags, write_lines
-from tests.launching import ROOT, call, finish, fork, free_port, start_process, wait_for_step
+from tests.launching import ROOT, call, finish, fork, free_port, launch, start_process, wait_for_step
 
 
 @pytest.mark.parametrize(
@@ -33,6 +36,64 @@ def test_the_papers_preset_does_not_fall_back_to_a_cpu(monkeypatch, cuda, visibl
         call(train)
     with pytest.raises(UserError, match="no such file of examples"):
         call(train, "--allow-cpu", "--data", "absent.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("capability", "flags", "chosen"),
+    [
+        ((9, 0), {}, ("cuda", "bfloat16")),
+        ((8, 0), {"dtype": "float32"}, ("cuda", "float32")),
+        ((8, 6), {"device": "cuda:1"}, ("cuda:1", "bfloat16")),
+        ((8, 0), {"device": "cpu"}, ("cpu", "float32")),
+        ((7, 5), {}, ("cuda", "float32")),  # a T4
+        ((7, 5), {"dtype": "bfloat16"}, ("cuda", "bfloat16")),
+        ((7, 0), {}, ("cpu", "float32")),  # a V100, for which the wheel has no kernels
+    ],
+)
+def test_the_device_and_precision_suit_the_card(monkeypatch, capsys, capability, flags, chosen):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda *_: "card")
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_90a", "compute_120"])
+    assert tuple(map(str, choose_machine(**flags))) == chosen
+    assert ("no kernels for the card" in capsys.readouterr().err) == (capability == (7, 0))
+
+
+@pytest.mark.parametrize("script", ["train", "infer --question ?", "eval", "bench", "ablate"])
+@pytest.mark.parametrize("device", ["cuda", "abacus"])
+def test_every_command_takes_a_device_and_names_one_that_it_cannot_use(script, device, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    name, *flags = script.split()
+    with pytest.raises(UserError, match=f"^--device {device}: "):
+        call(importlib.import_module(name), *flags, "--device", device, "--dtype", "float32")
+
+
+def test_deepspeed_is_not_required_where_it_cannot_be_built():
+    lines = (line.split("#")[0] for line in (ROOT / "requirements.txt").read_text().splitlines())
+    (marker,) = (Requirement(line).marker for line in lines if line.startswith("deepspeed"))
+    assert [marker.evaluate({"sys_platform": name}) for name in ("linux", "win32")] == [True, False]
+
+
+HANG = """
+import datetime, time
+import train
+from common import ranks
+from training import start
+
+ranks.TIMEOUT, record, forward = datetime.timedelta(seconds=20), start.record, train.forward
+start.record = lambda *given: (time.sleep(25), record(*given))  # the first rank is slow before training
+train.forward = lambda *given: time.sleep(3600 * ranks.rank()) or forward(*given)  # and then the second hangs
+train.main()
+"""
+
+
+@pytest.mark.slow
+def test_ranks_wait_out_a_slow_start_but_not_a_hang(qwen, examples, tmp_path, monkeypatch):
+    (tmp_path / "hang.py").write_text(HANG)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    process = launch(tmp_path / "hang.py", *tiny_flags(qwen, examples), "--out", tmp_path / "run", ranks=2)
+    _, err = finish(process, fails=True)
+    assert "ZeRO-3 over 2 ranks" in err and "Timed out waiting 20000ms" in err
 
 
 def test_cudnn_attention_is_off_wherever_a_model_is_made(qwen):

@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw
 
 import eval as evaluate
 import infer
+import prepare
 import runs
 import train
 from ask import ask_one
@@ -21,6 +22,7 @@ from experiments import own_replies, pack_starter
 from sources.scene import BRIEFLY
 from tests.fixtures import put_on_hub, read_lines, tiny_flags, weights_of, write_lines
 from tests.launching import ROOT, call
+from training import export
 
 ASK = "--question", "?", "--max-new-tokens", 1, "--json"
 
@@ -132,3 +134,41 @@ def test_on_a_fresh_clone_infer_answers_and_draws_its_steps(tmp_path, monkeypatc
     result = json.loads(capsys.readouterr().out)
     assert "red" in result["answer"].lower() and result["latent_steps"] == 4
     assert result["relations"][0] == "has attribute" and Image.open("steps.png").width > 500
+
+
+def default_of(capsys):
+    call(infer, *ASK)
+    out, err = capsys.readouterr()
+    return json.loads(out.splitlines()[-1])["checkpoint"], err
+
+
+def test_an_export_is_no_newer_than_its_source_and_the_starters_is_no_run(add_run, run, monkeypatch, capsys):
+    monkeypatch.setattr(export, "STARTER", run)
+    call(prepare, "export", run, "--out", "out/merged")
+    call(prepare, "export", "out/merged", "--out", "out/merged-again")
+    assert "not the paper's model" in default_of(capsys)[1]
+    for time, name in enumerate(("older", "newer"), 1):
+        path = add_run(name, "small", finished=True)
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"time": time, "name": name}))
+    for name in ("newer", "older"):
+        call(prepare, "export", f"out/{name}", "--out", f"out/{name}-export")
+    assert default_of(capsys)[0] == "out/newer"
+    shutil.rmtree("out/newer")
+    assert default_of(capsys)[0] == "out/newer-export"
+
+
+def test_a_run_deep_under_out_answers_and_one_without_its_record_is_named(add_run, capsys):
+    record = add_run("exp/first/run1", "small", finished=True)
+    add_run("exp/first/run1/kept/step-1", "small", finished=True)
+    assert default_of(capsys)[0] == "out/exp/first/run1"
+    record.unlink()
+    with pytest.raises(UserError, match="run1: holds a run's weights, but not its run.json"):
+        call(infer, *ASK)
+
+
+def test_a_baseline_says_that_it_is_one_and_the_probe_names_another_run(add_run, qwen, examples, capsys):
+    add_run("steps", "small", finished=True)
+    call(train, *tiny_flags(qwen, examples), "--mode", "sft", "--steps", 1, "--out", "out/plain")
+    assert "using out/plain, a baseline (--mode sft)" in default_of(capsys)[1]
+    with pytest.raises(UserError, match="out/plain is a baseline .*--checkpoint out/steps"):
+        call(infer, *ASK, "--image", examples.with_name("0-0.png"), "--probe", "probe.png")

@@ -292,7 +292,9 @@ def test_a_gradient_that_is_not_finite_changes_no_weight():
 
 def test_workers_need_no_open_file_for_each_image(qwen, examples):
     loader = make_loader(qwen, examples, batch_size=19, steps=4, workers=1)
-    loader.cache_images(make_model(qwen, T=4).tower)
+    tower = make_model(qwen, T=4).tower
+    loader.cache = tower.open_cache(loader.prompter.preprocessing())
+    tower([image for place in loader.train for image in loader.images(place)])
     images = [picture for step in loader.training(0) for micro in step for picture in micro.batch.images]
     assert images and not any(picture.tokens.is_shared() for picture in images)
 

@@ -1,4 +1,4 @@
-"""A run's model card. It names the model and the data, but not where they were on the user's machine."""
+"""A run's model card. It names no folder of the user's machine, and an export's says nothing of the data."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ library_name: {library}
 | | |
 |---|---|
 | Base | {base} |
-| Data | {data}, whose SHA-256 begins {digest} |
+| Data | {data} |
 | Method | {method} |
 | Training | {length} with {config.batch_size} examples a batch; `run.json` has every setting |
 
@@ -27,9 +27,14 @@ METHODS = {
     "sft": "Plain fine-tuning, with no latent steps (T = 0)",
     "text": "The text baseline: it writes its facts, then `</think>`, then the answer (T = 0)",
 }
+PRIVATE = """\
+**This folder holds training photos, examples and paths.** To share the model, run
+`python prepare.py export FOLDER --out NEW`, and share that folder.
+
+"""
 ADAPTER = """\
-This is a LoRA adapter. With the ReGuLaR code, `python infer.py --checkpoint FOLDER` asks it. For transformers alone, or
-to share it, run `python prepare.py export FOLDER --out NEW`.
+This is a LoRA adapter. With the ReGuLaR code, `python infer.py --checkpoint FOLDER` asks it. For transformers alone,
+merge it with `python prepare.py export FOLDER --out NEW`.
 """
 USAGE = """\
 ```python
@@ -55,12 +60,12 @@ def card(run: Run, step: int | None, guard: str) -> str:
     header = HEADER.format(
         library="peft" if config.lora else "transformers",
         base=without_folder(run.base),
-        data=Path(config.data).name,
-        digest=run.data.get("examples", "(not recorded)"),
+        data=f"{Path(config.data).name}, whose SHA-256 begins {run.data['examples']}" if run.data else "not recorded",
         method=METHODS[config.mode].format(T=config.latent_steps),
         length=f"Up to optimiser step {step:,} of {length}" if step else length,
         config=config,
     )
+    header += "" if run.export_of else PRIVATE
     if guard == NEEDS_OUR_CODE:
         return f"{header}{guard}.\n"
     return header + (ADAPTER if config.lora else USAGE + REMOTE_CODE if guard else USAGE)

@@ -81,7 +81,7 @@ def load(engine: Any, saved: Checkpoint) -> None:
             name = min(set(theirs) ^ set(ours), default=differing[0])
             raise UserError(f"{saved.folder} and this code differ in the weight {name}; use the code that trained it")
         engine.load_checkpoint(str(saved.folder), tag=saved.tag, load_module_strict=False)  # it has no frozen weights
-    ranks.wait_for_all()  # here, where a slow disk cannot run into a timeout
+    ranks.wait_for_all(patient=True)  # here, where a slow disk cannot run into a timeout
 
 
 def rewind(run_folder: Path, launch: Launch) -> Checkpoint:
@@ -101,7 +101,7 @@ def rewind(run_folder: Path, launch: Launch) -> Checkpoint:
             return Checkpoint(step, folder, UNIVERSAL)
         return Checkpoint(step, folder)
 
-    return ranks.on_first(find)
+    return ranks.on_first(find, patient=True)
 
 
 def make_universal(folder: Path) -> None:

@@ -14,13 +14,14 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from backbones.backbone import NEEDS_MERGING, NEEDS_OUR_CLASS, NEEDS_OUR_CODE, Backbone, load_stock
-from backbones.edits import FEEDBACK, added_weights, feedback_source
+from backbones.edits import FEEDBACK, added_weights, feedback_digest, feedback_source
 from backbones.folders import save_weights
 from backbones.prompt import Prompter
 from common import ranks
 from common.errors import UserError
 from common.files import ROOT, new_folder, sync
-from common.latest import KEPT
+from common.latest import KEPT, STARTER
+from common.machine import choose_machine
 from config import Config
 from model import ReGuLaR
 from runs import Run, SavedModel, assemble
@@ -118,29 +119,30 @@ def keep(engine: Any, run: Run, loader: Loader, step: int) -> None:
             with new_folder(folder) as partial:
                 kept = replace(run, folder=partial, base=base)
                 loader.corpus.copy(loader.held_out, partial / "held_out.jsonl")
-                copy_photos(run, kept)
+                with suppress(FileNotFoundError):  # format 1 has none
+                    shutil.copyfile(run.photos_file, kept.photos_file)
                 write_model(kept, engine.module.backbone, weights, loader.prompter, step)
 
     ranks.on_first(write)
 
 
 def export_saved(name: str, folder: Path) -> None:
-    """Any finished run as a whole model that takes its steps under transformers alone. An adapter is merged in."""
+    """Any finished run as a whole model to share, with no trace of its data or its machine. An adapter is merged in."""
     if folder.exists():
         raise UserError(f"{folder}: exists already; give a new folder as --out")
-    saved = SavedModel(name)
-    if not saved.run:
+    saved = SavedModel(name, choose_machine("cpu"))
+    if not (run := saved.run):
         raise UserError(f"{name}: a stock model, and not a run of train.py")
     dtype = torch.bfloat16 if saved.config.dtype == "bfloat16" else torch.float32
-    model = assemble(load_stock(str(saved.backbone), dtype), saved.config, len(saved.relations), saved.run)
+    model = assemble(load_stock(str(saved.backbone), dtype), saved.config, len(saved.relations), run)
     model.backbone.merge_lora()
+
+    def public(model: str) -> str:
+        return "a local model" if Path(model).is_absolute() else model
+
+    config = replace(run.config, lora=0, model=public(run.config.model), data="")
+    origin = run.export_of or (STARTER.name if saved.folder.resolve() == STARTER.resolve() else "run")
     with new_folder(folder) as partial:
-        whole = replace(saved.run, folder=partial, config=replace(saved.config, lora=0))
-        copy_photos(saved.run, whole)
-        write_model(whole, model.backbone, collect(model), saved.prompter())
-
-
-def copy_photos(run: Run, to: Run) -> None:
-    """So that the copy also knows which photos it was trained on, unless that record was left out."""
-    with suppress(FileNotFoundError):
-        shutil.copyfile(run.photos_file, to.photos_file)
+        shared = Run(partial, config, public(run.base), data={}, relations=saved.relations)
+        shared = replace(shared, feedback=feedback_digest(), time=run.time, export_of=origin)
+        write_model(shared, model.backbone, collect(model), saved.prompter())

@@ -7,15 +7,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from backbones.folders import holds, local_folder
 from common.errors import UserError
 from common.latest import RUNS, latest_unfinished
+from common.machine import choose_machine
 from config import FREE_ON_RESUME, TOY, Config, check, flag, given_settings, make_config
-from runs import Run, default_dtype, finished_run
+from runs import Run, finished_run
 
 
 class Plan(NamedTuple):
     config: Config
+    device: torch.device
     out: Path | None  # None: a new folder under out/
     earlier: Run | None  # the finished run that --model names
     resumed: Run | None  # the unfinished run that --resume goes on with
@@ -26,17 +30,18 @@ def read_flags(args: argparse.Namespace) -> Plan:
     for name in ("model", "data"):  # absolute, so that the run can be resumed and loaded from any folder
         if given.get(name, TOY) != TOY and os.path.exists(given[name]):
             given[name] = os.path.abspath(given[name])
-    if given.get("dtype") == "auto":
-        given["dtype"] = default_dtype()
+    device, dtype = choose_machine(args.device, given.get("dtype", "auto"))
+    if "dtype" in given:
+        given["dtype"] = dtype
     if args.resume:
         run = run_to_resume(args.out, given)
         # Going on from a checkpoint needs no earlier run: all that was trained is in the checkpoint.
         is_needed = run.config.model != TOY and not any(run.folder.glob("checkpoints/step-*"))
-        return Plan(run.config, run.folder, finished_run(run.find("model")) if is_needed else None, run)
+        return Plan(run.config, device, run.folder, finished_run(run.find("model")) if is_needed else None, run)
     model = given.get("model", TOY)
     earlier = None if model == TOY else finished_run(local_folder(model, weights=False))
-    config = make_config({"dtype": default_dtype()} | given, earlier.config if earlier else None)
-    return Plan(config, Path(args.out) if args.out else None, earlier, None)
+    config = make_config({"dtype": dtype} | given, earlier.config if earlier else None)
+    return Plan(config, device, Path(args.out) if args.out else None, earlier, None)
 
 
 def run_to_resume(out: str | None, given: dict[str, Any]) -> Run:

@@ -20,7 +20,7 @@ TOY_INPUTS = Path("toy-inputs")  # inside the run's folder
 def claimed_folder(plan: Plan) -> Iterator[Path]:
     """Rank 0 holds the folder's lock until this ends."""
     with ExitStack() as locks:
-        yield ranks.on_first(lambda: claim(plan, locks))
+        yield ranks.on_first(lambda: claim(plan, locks), patient=True)
 
 
 def claim(plan: Plan, locks: ExitStack) -> Path:

@@ -9,9 +9,9 @@ import psutil
 import torch
 
 from common import ranks
-from common.errors import UserError, first_line
+from common.errors import UserError
+from common.machine import why_no_gpu
 from config import Config
-from runs import default_device
 from training import zero
 from training.ds_config import read_settings
 
@@ -26,7 +26,7 @@ class Launch(NamedTuple):
         return "deepspeed" if self.ds_config else "python"
 
 
-def start_process(config: Config, ds_json: str | None, allow_cpu: bool) -> Launch:
+def start_process(config: Config, device: torch.device, ds_json: str | None, allow_cpu: bool) -> Launch:
     if config.threads:
         torch.set_num_threads(config.threads)
     if ds_json and "LOCAL_RANK" not in os.environ and "SLURM_STEP_NODELIST" in os.environ:
@@ -34,10 +34,14 @@ def start_process(config: Config, ds_json: str | None, allow_cpu: bool) -> Launc
     if bool(ds_json) != ("LOCAL_RANK" in os.environ):
         raise UserError("use either `python train.py` or `deepspeed train.py --config ds_zero3.json`")
     allow_cpu |= os.environ.get("DS_ACCELERATOR") == "cpu"
-    if config.preset == "paper" and not (torch.cuda.is_available() or allow_cpu):
+    if config.preset == "paper" and device.type == "cpu" and not allow_cpu:
         raise UserError(f"--preset paper needs a GPU, and {why_no_gpu()}. On a CPU give --preset small or --allow-cpu")
+    if ds_json and device.index is not None:
+        raise UserError(f"--device {device}: under deepspeed, choose the GPUs with CUDA_VISIBLE_DEVICES")
     if not ds_json:
-        return Launch(default_device(), None, [])
+        return Launch(device, None, [])
+    if device.type == "cpu":
+        os.environ["DS_ACCELERATOR"] = "cpu"
     ds_config = read_settings(ds_json, config, int(os.environ["WORLD_SIZE"]))
     launchers = [parent for parent in psutil.Process().parents()[:2] if "deepspeed" in " ".join(parent.cmdline()[:4])]
     return Launch(zero.join_ranks(), ds_config, launchers)
@@ -54,18 +58,6 @@ def ranks_from_slurm() -> dict[str, str]:
         "MASTER_ADDR": slurm.get("MASTER_ADDR", nodes[0]),
         "MASTER_PORT": slurm.get("MASTER_PORT", str(20_000 + int(slurm["SLURM_JOB_ID"]) % 10_000)),  # one for each job
     }
-
-
-def why_no_gpu() -> str:
-    if not torch.version.cuda:
-        return f"torch {torch.__version__} was built without CUDA"
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return "CUDA_VISIBLE_DEVICES hides them all"
-    try:
-        torch.cuda.init()
-    except RuntimeError as error:
-        return f"torch, built for CUDA {torch.version.cuda}, says: {first_line(error).split('. ')[0]}"
-    return "torch finds none"
 
 
 class Stop:

@@ -15,11 +15,10 @@ import torch
 
 from backbones.batch import Batch, make_batch
 from backbones.prompt import Prompter, Tokens
-from backbones.tower import Encoded, ImageCache, Pixels, Tower
+from backbones.token_cache import TokenCache
+from backbones.tower import Encoded, Pixels
 from common import ranks
 from common.corpus import Corpus
-from common.images import ImageFile, open_image
-from common.progress import progress
 from config import DRAWN_LATENT_STEPS, Config
 from data import Example, Grid, Triplet, choose, supervision
 from losses import Targets
@@ -28,7 +27,6 @@ from training.workers import prefetch
 from variants.matching import Candidates
 
 TEMPLATE_TOKENS = 512  # more than any chat template and our markers take
-IMAGES_AT_ONCE = 8  # through the tower, under --cache-images
 
 
 class MicroBatch(NamedTuple):
@@ -66,7 +64,7 @@ class Loader:
         self.labels = {relation: label for label, relation in enumerate(relations)}
         self.train, self.held_out = sorted(set(range(len(corpus))) - set(held_out)), held_out
         self.steps = config.steps or math.ceil(config.epochs * len(self.train) / config.batch_size)
-        self.cache = ImageCache()
+        self.cache: TokenCache | None = None  # under --cache-images, set once the tower has loaded
 
     def training(self, done: int) -> Generator[list[MicroBatch], None, None]:
         return prefetch(self.training_batch, range(done + 1, self.steps + 1), self.config.workers)
@@ -136,22 +134,7 @@ class Loader:
 
     def images(self, place: int) -> Iterator[Pixels | Encoded]:
         for file, grid in zip(self.corpus.images_of(place), self.grids(place), strict=True):
-            cached = self.cache.images.get(file.digest)
-            yield cached if cached and cached.grid == grid else self.pixels(file, grid)
-
-    def pixels(self, file: ImageFile, grid: Grid | None = None) -> Pixels:
-        return self.prompter.pixels(open_image(self.corpus.path_of(file)), grid)
-
-    def cache_images(self, tower: Tower) -> None:
-        """Each rank encodes a share of the images, and then all have all."""
-        share = list({file.digest: file for file in self.corpus.images}.values())[self.rank :: self.ranks]
-        with progress(None, "encoding images", total=len(share)) as bar:
-            for first in range(0, len(share), IMAGES_AT_ONCE):
-                files = share[first : first + IMAGES_AT_ONCE]
-                self.cache.add(tower, {file.digest: self.pixels(file) for file in files})
-                bar.update(len(files))
-        for images in ranks.gather(self.cache.images):
-            self.cache.images.update(images)
+            yield self.prompter.image(self.corpus.path_of(file), file.digest, grid, self.cache)
 
     def check_lengths(self) -> None:
         """Refuse an example past the limit on tokens. Only those that could be past it are tokenized."""

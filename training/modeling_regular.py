@@ -36,7 +36,7 @@ class ReGuLaRForConditionalGeneration(Stock):
         super().__init__(config)
         config.text_config.hidden_act = guard
         takes_steps = config.regular["settings"]["mode"] == "regular"  # the text baseline needs only its marker
-        self.loop = nn.ModuleDict({"feedback": Feedback(config.text_config.hidden_size)} if takes_steps else {})
+        self.loop: Any = nn.ModuleDict({"feedback": Feedback(config.text_config.hidden_size)} if takes_steps else {})
 
     @classmethod
     def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **options: Any) -> Any:

@@ -49,18 +49,18 @@ def open_run(plan: Plan) -> Iterator[tuple[Run, Loader]]:
 
     with claimed_folder(plan) as folder:
         if not plan.resumed:
-            ranks.on_first(lambda: make_toy_inputs(folder, config))
+            ranks.on_first(lambda: make_toy_inputs(folder, config), patient=True)
         examples = corpus or Corpus(folder / TOY_EXAMPLES, format)
         if plan.resumed:
             run = resumed_run(plan.resumed, examples)
         else:
-            run = ranks.on_first(lambda: new_run(plan, folder, examples))
+            run = ranks.on_first(lambda: new_run(plan, folder, examples), patient=True)
         base = run.find("base")
         loader = Loader(examples, make_prompter(base, base, config), run.relations, run.held_out or [], config)
         loader.check_lengths()
         check_visual_layer(config, base)
-        ranks.wait_for_all()  # so that nothing is recorded unless every rank passed its checks
-        ranks.on_first(lambda: record(run, loader))
+        ranks.wait_for_all(patient=True)  # so that nothing is recorded unless every rank passed its checks
+        ranks.on_first(lambda: record(run, loader), patient=True)
         yield run, loader
 
 
@@ -153,7 +153,6 @@ def record(run: Run, loader: Loader) -> None:
 
 
 def load_model(plan: Plan, run: Run, loader: Loader, launch: Launch) -> ReGuLaR:
-    """Under --cache-images, its tower also encodes the loader's images."""
     config = run.config
     with zero.loading_in_shards(launch.ds_config):
         stock = load_stock(str(run.find("base")), getattr(torch, config.dtype))
@@ -163,7 +162,7 @@ def load_model(plan: Plan, run: Run, loader: Loader, launch: Launch) -> ReGuLaR:
         raise UserError(f"{names[0]} is set to be trained, but the vision tower runs without gradients")
     if config.cache_images:
         with zero.gathered(model.tower.to(launch.device).parameters()):
-            loader.cache_images(model.tower)
+            loader.cache = model.tower.open_cache(loader.prompter.preprocessing())
     describe(model, config, launch)
     return model
 

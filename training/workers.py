@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Generator
 from functools import partial
+from multiprocessing import get_all_start_methods
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
@@ -41,7 +42,7 @@ def follow_trainer(trainer: int, _: int) -> None:
 
 def prefetch(job: Callable[[int], Any], numbers: range, workers: int) -> Generator[Any, None, None]:
     """job(n) for each n, in order."""
-    if not workers:
+    if not workers or "fork" not in get_all_start_methods():  # Windows cannot fork
         yield from map(job, numbers)
         return
     results = DataLoader(

@@ -6,19 +6,20 @@ DeepSpeed is imported only where it is used, so that `python train.py` never nee
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from datetime import timedelta
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
-# Rank 0 may check the data, convert a checkpoint or wait for a disk for hours, while the others wait for it. The
-# collectives of training itself are in a group of DeepSpeed's own, which keeps torch's short timeout.
-LONGEST_WAIT = timedelta(days=7)
+from common import ranks
+from common.errors import UserError
 
 
 def join_ranks() -> torch.device:
     """Connect this process to the others. Returns its device."""
+    if not find_spec("deepspeed"):
+        raise UserError("DeepSpeed is not installed, and cannot be built on Windows; use `python train.py`, or WSL")
     import deepspeed
 
     accelerator = deepspeed.get_accelerator()
@@ -28,7 +29,8 @@ def join_ranks() -> torch.device:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     else:
         accelerator.set_device(device)
-    deepspeed.init_distributed(timeout=LONGEST_WAIT)
+    deepspeed.init_distributed(timeout=ranks.TIMEOUT)
+    ranks.patient_group()
     return device
 
 
