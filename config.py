@@ -232,7 +232,7 @@ def make_config(given: dict[str, Any], earlier: Config | None = None) -> Config:
             raise UserError(f"{config.model} can only go on with its own {flag(name)} {getattr(earlier, name)}")
     if config.latent_steps > MAX_LATENT_STEPS:
         raise UserError(f"--latent-steps is {config.latent_steps}; the limit is {MAX_LATENT_STEPS}")
-    if config.vary_latent_steps and config.latent_steps not in config.trained_latent_steps:
+    if config.vary_latent_steps and config.latent_steps > max(DRAWN_LATENT_STEPS):
         raise UserError(
             f"--vary-latent-steps trains at T = 1 to {max(DRAWN_LATENT_STEPS)}, so --latent-steps cannot be "
             f"{config.latent_steps}. To train at that T, give --no-vary-latent-steps"

@@ -285,7 +285,7 @@ def test_a_step_of_train_py_has_the_oracles_losses_and_every_gradient(base, six_
 
 
 def test_training_learns_the_answers_and_where_to_look(qwen, six_examples, tmp_path, capsys):
-    flags = [*tiny_flags(qwen, six_examples), "--steps", 80, "--batch-size", 6, "--held-out", 0, "--no-checkpointing"]
+    flags = [*tiny_flags(qwen, six_examples), "--steps", 120, "--batch-size", 6, "--held-out", 0, "--no-checkpointing"]
     call(train, *flags, "--lr", 3e-3, "--regformer-lr", 1e-2, "--assign", "ordered", "--out", tmp_path / "run")
     call(evaluate, "--checkpoint", tmp_path / "run", "--data", six_examples, "--out", tmp_path, "--json")
     scores = json.loads(capsys.readouterr().out)

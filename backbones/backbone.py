@@ -2,13 +2,14 @@
 
 import copy
 import json
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
-from transformers import AutoModelForImageTextToText, GenerationConfig, PreTrainedModel
+from transformers import AutoModelForImageTextToText, GenerationConfig, PreTrainedModel, logging
 from transformers.core_model_loading import revert_weight_conversion
 
 from backbones.decoder import Decoder
@@ -36,7 +37,10 @@ NEEDS_MERGING = (
 
 def load_stock(name: str, dtype: torch.dtype) -> PreTrainedModel:
     """The pretrained model, by its folder or its name on the hub. The paper's is Qwen/Qwen2.5-VL-7B-Instruct."""
-    with blaming(f"{name}: its weights are damaged or absent"):
+    with blaming(f"{name}: its weights are damaged or absent"), ExitStack() as afterwards:
+        # Its own report would call the weights that an edit adds unexpected. What matters in it is checked below.
+        afterwards.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
         stock, report = AutoModelForImageTextToText.from_pretrained(
             name,
             config=load_config(name),

@@ -25,6 +25,8 @@ from tests.launching import (
 
 REAL = SHARED / "benchmarks"
 
+THE_SIX = {name: benchmarks.BENCHMARKS[name] for name in benchmarks.PAPER}
+
 
 def png(shade):
     Image.new("RGB", (60, 40), (shade, 0, 0)).save(stored := BytesIO(), "PNG")
@@ -174,7 +176,7 @@ def test_a_large_table_is_streamed(tmp_path):
 
 def test_all_six_from_a_local_copy_of_the_hub(qwen, tmp_path, monkeypatch):
     write_all(tmp_path)
-    for name, benchmark in benchmarks.PAPER.items():
+    for name, benchmark in THE_SIX.items():
         repository = tmp_path / "hub" / f"datasets--{benchmark.hub.replace('/', '--')}"
         shutil.copytree(tmp_path / name, repository / "snapshots" / ("0" * 40))
         (repository / "refs").mkdir()
@@ -188,7 +190,7 @@ def test_all_six_from_a_local_copy_of_the_hub(qwen, tmp_path, monkeypatch):
 
 def test_the_mean_is_of_whole_runs_only(qwen, tmp_path, monkeypatch, capsys):
     flags = ["--checkpoint", qwen, "--benchmark", "all", "--data", write_all(tmp_path), "--out", tmp_path / "out"]
-    for name, benchmark in benchmarks.PAPER.items():
+    for name, benchmark in THE_SIX.items():
         monkeypatch.setitem(benchmarks.BENCHMARKS, name, benchmark._replace(size=2))
     call(evaluate, *flags, "--max-new-tokens", 1, "--json")
     capsys.readouterr()

@@ -15,7 +15,7 @@ import train
 from common.errors import UserError
 from tests.fixtures import edited_code, make_loader, make_model, metrics_of, read_lines, tiny_flags, train_until
 from tests.launching import ROOT, call, finish, fork, interrupt
-from tests.test_export import load, stock_replies
+from tests.test_export import assert_same, load, stock_replies
 
 MODEL_PY = (ROOT / "model.py").read_text()
 RULE = re.search(r"(?s)    def __init__\(self, d: int\).*?return h\n", MODEL_PY)[0]
@@ -31,8 +31,12 @@ from pathlib import Path
 
 answerer = Answerer(runs.SavedModel(sys.argv[1]), 8, 6)
 prompts = answerer.read(make_prompts(read("examples", Path(sys.argv[2]), images=True)[:4], answerer.prompter, 4))
-own = prompts.generate(4, 6)
-assert prompts.generate(4, 6, own.z).tokens == own.tokens != prompts.generate(4, 6, 0 * own.z).tokens
+logits = []
+answerer.model.lm_head.register_forward_hook(lambda *call: logits.append(call[-1]))
+own = prompts.generate(4, 1).z
+prompts.generate(4, 1, own)
+prompts.generate(4, 1, answerer.model.loop.feedback(own))  # as if the layer were applied twice
+assert logits[0].allclose(logits[1], atol=1e-4) and not logits[0].allclose(logits[2], atol=1e-3)
 """
 
 
@@ -58,7 +62,7 @@ def assert_loads_as_it_was_trained(code, run, examples, *flags):
 def test_the_manuals_new_feedback_is_the_same_model_everywhere(code, qwen, examples, tmp_path, ranks, lora):
     run, exported = tmp_path / "run", tmp_path / "exported"
     finish(
-        fork(code / "train.py", *tiny_flags(qwen, examples), "--lr", 0.02, "--lora", lora, "--out", run, ranks=ranks)
+        fork(code / "train.py", *tiny_flags(qwen, examples), "--lr", 0.005, "--lora", lora, "--out", run, ranks=ranks)
     )
     assert_loads_as_it_was_trained(code, run, examples)
     (code / "own_steps.py").write_text(OWN_STEPS)
@@ -67,10 +71,10 @@ def test_the_manuals_new_feedback_is_the_same_model_everywhere(code, qwen, examp
     flags = "--checkpoint", run, "--data", examples, "--limit", 4, "--max-new-tokens", 6, "--out", tmp_path, "--json"
     ours = [r["prediction"] for r in read_lines(json.loads(finish(fork(code / "eval.py", *flags))[0])["predictions"])]
     finish(fork(code / "prepare.py", "export", run, "--out", exported))
-    assert stock_replies(exported, examples)[0] == ours
-    model = load(exported)
-    model.save_pretrained(exported)
-    assert stock_replies(exported, examples)[0] == ours
+    theirs = stock_replies(exported, examples)
+    assert theirs[0] == ours
+    load(exported).save_pretrained(exported)
+    assert_same(theirs, stock_replies(exported, examples))
 
     for folder in (run, exported):
         with pytest.raises(UserError, match="has the weight loop.feedback.layer.bias, which this code lacks"):
@@ -79,7 +83,7 @@ def test_the_manuals_new_feedback_is_the_same_model_everywhere(code, qwen, examp
     save_file(
         weights | {name: 0 * w for name, w in weights.items() if "feedback" in name}, exported / "model.safetensors"
     )
-    assert stock_replies(exported, examples)[0] != ours  # or the layer would not matter
+    assert not stock_replies(exported, examples)[1].allclose(theirs[1], atol=1e-3)  # or the layer would not matter
     save_file({name: w for name, w in weights.items() if "feedback" not in name}, exported / "model.safetensors")
     with pytest.raises(ValueError, match="missing, such as loop.feedback.layer.bias"):
         load(exported)

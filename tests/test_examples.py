@@ -328,9 +328,9 @@ def test_the_processor_keeps_to_the_papers_budget_of_visual_tokens(qwen):
 
 
 def test_an_example_past_the_token_limit_is_refused_and_one_below_it_is_not(qwen, file):
-    write_lines(file, [EXAMPLE | {"question": " circle" * 30_000}])
+    write_lines(file, [EXAMPLE | {"question": " cup" * 30_000}])
     make_loader(qwen, file).check_lengths()
-    write_lines(file, [EXAMPLE, EXAMPLE | {"id": "2", "question": " circle" * 33_000}])
+    write_lines(file, [EXAMPLE, EXAMPLE | {"id": "2", "question": " cup" * 33_000}])
     with pytest.raises(UserError, match="line 2: 33,0.* tokens with its images; the limit is 32,768"):
         make_loader(qwen, file).check_lengths()
 
@@ -344,5 +344,7 @@ def test_a_template_that_thinks_before_it_answers_is_refused(qwen3, tmp_path):
 
 def test_another_backbone_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llava"}')
-    with pytest.raises(UserError, match="a llava model; the backbones are Qwen2.5-VL, Qwen3-VL and SmolVLM"):
+    with pytest.raises(
+        UserError, match="a llava model; the backbones are Qwen2.5-VL, Qwen3-VL, Qwen3.5, SmolVLM, SmolVLM2"
+    ):
         Prompter(str(tmp_path), "sft", 4, 24)

@@ -76,8 +76,10 @@ def test_transformers_alone_takes_the_same_steps(base, examples, tmp_path):
         assert_same(ours, stock_replies(tmp_path, examples, side))
 
 
-def test_so_does_smolvlm2(smol2, examples, tmp_path):
+def test_so_does_smolvlm2_between_two_loads_of_another_backbone(smol2, run, examples, tmp_path):
+    before = stock_replies(run, examples)
     test_transformers_alone_takes_the_same_steps(smol2, examples, tmp_path)
+    assert_same(before, stock_replies(run, examples))
 
 
 def load(folder, **options):

@@ -40,6 +40,10 @@ class ReGuLaRForConditionalGeneration(Stock):
 
     @classmethod
     def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **options: Any) -> Any:
+        # A class of our own would lose the stock class's renaming of the keys in Qwen2.5-VL's files.
+        renaming = get_checkpoint_conversion_mapping(Stock.__name__)
+        renaming = renaming or get_checkpoint_conversion_mapping(Stock.config_class.model_type)
+        register_checkpoint_conversion_mapping(cls.__name__, renaming or [], overwrite=True)
         model, report = super().from_pretrained(*args, output_loading_info=True, **options)
         if report["missing_keys"]:  # transformers would go on with random ones
             raise ValueError(f"weights are missing, such as {min(report['missing_keys'])}")
@@ -110,9 +114,3 @@ class ReGuLaRForConditionalGeneration(Stock):
 
     def init_continuous_batching(self, *_: Any, **__: Any) -> Any:
         raise ValueError("continuous batching cannot be used with this model, since it would skip the latent steps")
-
-
-# A class of our own would lose the stock class's renaming of the keys in Qwen2.5-VL's files.
-renaming = get_checkpoint_conversion_mapping(Stock.__name__)
-renaming = renaming or get_checkpoint_conversion_mapping(Stock.config_class.model_type)
-register_checkpoint_conversion_mapping(ReGuLaRForConditionalGeneration.__name__, renaming or [], overwrite=True)
