@@ -65,6 +65,7 @@ class Config:
     lr: float = setting(1e-5, f"peak learning rate of the language model; with --lora, at least {LORA_LR} unless given")
     regformer_lr: float = setting(0.0, "ReGFormer's peak learning rate; 0 means the same as --lr")
     warmup: float = setting(0.03, "share of the steps in which the learning rate rises; it then falls along a cosine")
+    min_warmup: int = setting(10, "the rise takes at least this many steps, or a short run's losses would spike")
     weight_decay: float = setting(0.1, "AdamW's, on matrices only")
     clip: float = setting(1.0, "largest gradient norm; 0 means no clipping")
     lora: int = setting(0, "train a LoRA adapter of this rank instead of the whole language model")

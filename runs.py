@@ -116,7 +116,7 @@ class Run:
 def config_of(settings: dict[str, Any], where: Path) -> Config:
     if unknown := sorted(settings.keys() - vars(Config()).keys()):
         raise UserError(f'{where}: has the setting "{unknown[0]}", which this code lacks; use the code that trained it')
-    return replace(Config(total_visual_tokens=0), **settings)  # runs that do not record it had no such limit
+    return replace(Config(total_visual_tokens=0, min_warmup=0), **settings)  # runs that do not record these had neither
 
 
 def read_relations(folder: Path) -> list[str]:

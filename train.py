@@ -51,7 +51,7 @@ def train(plan: Plan, run: Run, loader: Loader, launch: Launch) -> None:
     stop, speed = Stop(launch), Speed(launch.device)
     with Log(run, saved.step, loader.steps) as log, closing(loader.training(saved.step)) as batches:
         for step, micro_batches in enumerate(batches, saved.step + 1):
-            lr_scale = schedule(step, loader.steps, config.warmup)
+            lr_scale = schedule(step, loader.steps, config.warmup, config.min_warmup)
             for group in optimizer.param_groups:
                 group["lr"] = lr_scale * group["peak_lr"]
 
@@ -118,9 +118,9 @@ def parameter_groups(model: ReGuLaR, config: Config) -> list[dict[str, Any]]:
     return [{"params": params, "peak_lr": lr, "weight_decay": decay} for (lr, decay), params in groups.items()]
 
 
-def schedule(step: int, steps: int, warmup: float) -> float:
+def schedule(step: int, steps: int, warmup: float, min_warmup: int = 0) -> float:
     """The share of the peak learning rate at a step, counted from 1: a linear rise, then a cosine down to nearly 0."""
-    rise = math.ceil(warmup * steps)
+    rise = max(math.ceil(warmup * steps), min_warmup)
     if step <= rise:
         return step / rise
     return (1 + math.cos(math.pi * (step - rise) / (steps + 1 - rise))) / 2

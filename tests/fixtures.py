@@ -40,7 +40,7 @@ TEXTS = ["What is the cup on now?", *(f" {color}" for color in COLORS), "<latent
 # All that a preset could set is pinned here, so that tuning one cannot move the tests.
 PINNED = {"preset": "small", "min_visual_tokens": 4, "max_visual_tokens": 24, "regformer_width": 16, "workers": 0}
 PINNED |= {"lambda_rel": 1, "lambda_attn": 1, "lr": 1e-3, "regformer_lr": 4e-3, "warmup": 0.03, "token_budget": 10_000}
-PINNED |= {"steps": 3, "eval_every": 200, "save_every": 400, "dtype": "float32"}
+PINNED |= {"steps": 3, "eval_every": 200, "save_every": 400, "min_warmup": 0, "dtype": "float32"}
 SHARED = ROOT.parent / "shared" / "data"
 needs_samples = pytest.mark.skipif(not SHARED.exists(), reason="the samples of public data are not beside the project")
 QWEN_TEMPLATE = (

@@ -35,6 +35,12 @@ def released(format, tmp_path_factory):
     return folder
 
 
+def old_flags(base, examples):
+    flags = tiny_flags(base, examples)
+    at = flags.index("--min-warmup")  # the releases lack it, and their runs must go on without it
+    return flags[:at] + flags[at + 2 :]
+
+
 def assert_ends_as_it_would_have(released, ours, ranks=0):
     """Resume an interrupted run with this code, and a copy of it with the code that began it."""
     theirs = shutil.copytree(ours, ours.with_name("theirs"))
@@ -50,7 +56,7 @@ def assert_ends_as_it_would_have(released, ours, ranks=0):
 @pytest.mark.parametrize("settings", [[], ["--lora", 4]], ids=["full", "lora"])
 def test_a_finished_run_and_its_predictions(released, format, qwen, examples, tmp_path, capsys, settings):
     run = tmp_path / "run"
-    finish(fork(released / "train.py", *tiny_flags(qwen, examples), *settings, "--out", run))
+    finish(fork(released / "train.py", *old_flags(qwen, examples), *settings, "--out", run))
     flags = ["--checkpoint", run, "--data", examples, "--max-new-tokens", 4, "--intervene", "all", "--json", "--out"]
     before = json.loads(finish(fork(released / "eval.py", *flags, tmp_path / "before"))[0])["conditions"]
     call(evaluate, *flags, tmp_path / "after")
@@ -93,7 +99,7 @@ def test_an_interrupted_run_ends_as_it_would_have(released, format, qwen, tmp_pa
             record["objects"][0]["name"] = "the_cup"
             record |= {"relations": record.pop("targets"), "Kind" if format == 1 else "kind": "mine"}
     examples = write_lines(tmp_path / "examples.jsonl", records)
-    run, flags = tmp_path / "run", [*tiny_flags(qwen, examples), "--steps", 12 if ranks else 30, "--batch-size", 3]
+    run, flags = tmp_path / "run", [*old_flags(qwen, examples), "--steps", 12 if ranks else 30, "--batch-size", 3]
     flags += ["--assign", "ordered", "--vary-latent-steps"] if format > 1 else []
     interrupt(fork(released / "train.py", *flags, "--out", run, ranks=ranks, config=released / "ds_zero3.json"), run)
     assert len(metrics_of(run)) < 10

@@ -85,6 +85,14 @@ def test_the_schedule_by_hand():
     assert rates == pytest.approx([0.5, 1, (1 + 0.5**0.5) / 2, 0.5, (1 - 0.5**0.5) / 2])
 
 
+@pytest.mark.parametrize("preset", ["paper", "small", "toy"])
+def test_a_short_run_does_not_start_at_its_peak_rate(qwen, examples, tmp_path, preset):
+    flags = "--model", qwen, "--data", examples, "--steps", 2, "--batch-size", 1, "--held-out", 0, "--lr", 0.01
+    flags += "--min-visual-tokens", 4, "--regformer-width", 8, "--workers", 0, "--device", "cpu"
+    call(train, "--preset", preset, *flags, "--out", tmp_path)
+    assert [record["lr"] for record in metrics_of(tmp_path)] == pytest.approx([0.001, 0.002])
+
+
 def test_regformer_has_its_own_rate_and_only_matrices_decay(qwen):
     model = make_model(qwen, T=4)
     for config, rate in ((Config(), 1e-5), (Config(regformer_lr=1e-3), 1e-3)):
