@@ -21,7 +21,7 @@ from common.files import code_digest, write_json
 from common.machine import choose_machine
 from config import add_machine_flags, whole_number
 from experiments.ablation_report import Results, draw_picture, write_tables
-from experiments.study import EVERY, MODES, REGULAR, TOY, VARIANTS, Study, Trial
+from experiments.study import EVERY, MODES, PLAIN, REGULAR, SHORT_FIRST, TOY, VARIANTS, Study, Trial
 
 STUDIED_CODE = [f"{name}.py" for name in ("config", "data", "losses", "model", "regformer", "runs", "train")]
 STUDIED_CODE += [f"{folder}/*.py" for folder in ("backbones", "common", "evaluation", "toy", "training", "variants")]
@@ -67,10 +67,11 @@ def main() -> None:
         tuned = {REGULAR: study.tune(REGULAR, args.steps)}
         trials = [Trial(REGULAR, next(iter(tuned[REGULAR])), seed, args.steps) for seed in seeds]
         allowed = list(each("training ReGuLaR", study.allowance, ((trial,) for trial in trials)).values())
-        baselines = [name for name in MODES if name != REGULAR]
+        baselines = [name for name in MODES if name not in (REGULAR, SHORT_FIRST)]
         for (name, _), tried in each("tuning", study.tune, ((name, allowed[0]) for name in baselines)).items():
             tuned[name] = tried
             trials += [Trial(name, next(iter(tried)), seed, allowed[seed]) for seed in seeds]
+        trials += [trial._replace(name=SHORT_FIRST) for trial in trials if trial.name == PLAIN]
         trials += [] if args.no_weights else [trials[0]._replace(name=name) for name in VARIANTS]
         results: Results = {}
         for (trial,), result in each("training and scoring", study.score, ((trial,) for trial in trials)).items():

@@ -29,19 +29,20 @@ from runs import SavedModel
 from toy import scenes
 
 # Each mode has its learning rate tuned. A variant gives one of ReGuLaR's loss weights the paper's value.
-REGULAR, SHORT_FIRST = "ReGuLaR", "plain fine-tuning, short trails first"
+REGULAR, PLAIN, SHORT_FIRST = "ReGuLaR", "plain fine-tuning", "plain fine-tuning, short trails first"
 MODES = {
     REGULAR: "",
     "the paper's recipe": "--assign sample --no-vary-latent-steps --lambda-rel 1 --lambda-attn 0.1",
     "no ReGFormer": "--lambda-rel 0 --lambda-attn 0",
     "text rationale": "--mode text",
-    "plain fine-tuning": "--mode sft",
-    SHORT_FIRST: "--mode sft",  # for a third of its steps it gets only the SHORT questions
+    PLAIN: "--mode sft",
+    SHORT_FIRST: "--mode sft",  # at the rate of the last; for a third of its steps it gets only the SHORT questions
 }
 VARIANTS = {"λ_rel = 1": "--lambda-rel 1", "λ_attn = 0.1": "--lambda-attn 0.1"}
 SHORT = [scenes.kind_of(hops) for hops in range(3)]
 TOY = PRESETS["toy"]
 ALLOWANCE = 10, 3  # times the steps that ReGuLaR needs: for a baseline on seed 0, and on the other seeds
+TUNING_SHARE = 0.3  # a baseline with latent steps is costly, so its rates are compared this far into their runs
 EVERY = 100  # optimiser steps between scores
 GOAL, LEARNED = 95, 99  # held-out accuracy: the one that runs race to, and the one at which they stop
 TRIED_T = (1, 2, 4, 6, 8, 10, 13, 16)
@@ -183,10 +184,12 @@ class Study:
     def tune(self, name: str, steps: int) -> dict[float, Curve]:
         """On seed 0, double or halve the learning rate until the best has a worse one on each side. Best first."""
         tried: dict[float, Curve] = {}
-        rate = TOY["lr"]
+        rate, is_costly = TOY["lr"], name != REGULAR and "--mode" not in MODES[name]
+        last_step = round(TUNING_SHARE * steps) if is_costly else steps
         while True:
-            to_beat = min(map(steps_to_goal, tried.values()), default=math.inf)
-            tried[rate] = self.learn(Trial(name, rate, 0, steps), to_beat)
+            to_beat = min([last_step, *map(steps_to_goal, tried.values())])
+            curve = self.learn(Trial(name, rate, 0, steps), to_beat)
+            tried[rate] = {step: accuracy for step, accuracy in curve.items() if step <= last_step}
             ranked = sorted(tried, key=lambda rate: rank(tried[rate]))
             untried = [rate for rate in (ranked[0] / 2, 2 * ranked[0]) if rate not in tried]
             if not untried:
