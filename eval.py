@@ -9,6 +9,7 @@ python eval.py --compare a.jsonl b.jsonl                     is b better than a?
 """
 
 import argparse
+import gc
 import json
 from collections import defaultdict
 from pathlib import Path
@@ -121,6 +122,7 @@ def score_models(args: argparse.Namespace, machine: Machine) -> Results:
         for (name, condition), result in score_model(args, saved, its_conditions, read).items():
             result.notes |= revision_of(args, name, where[name])
             results[Case(saved.name, *condition)][name] = result
+        gc.collect()  # so that this model has left the GPU before the next one loads
         if results and "examples" in where and saved.run:
             leaked = trained_on(saved.run, where["examples"], args.limit)
             for condition in its_conditions:

@@ -54,7 +54,7 @@ class ReGuLaRForConditionalGeneration(Stock):
         return (model, report) if output_loading_info else model
 
     @torch.no_grad()
-    def generate(self, inputs: Tensor | None = None, latent_steps: int | None = None, **options: Any) -> Any:
+    def generate(self, inputs: Tensor | None = None, *, latent_steps: int | None = None, **options: Any) -> Any:
         def setting(name: str) -> Any:
             configs = options.get("generation_config"), self.generation_config
             values = [options.get(name), *(getattr(config, name, None) for config in configs)]
