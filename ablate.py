@@ -71,7 +71,7 @@ def main() -> None:
         for (name, _), tried in each("tuning", study.tune, ((name, allowed[0]) for name in baselines)).items():
             tuned[name] = tried
             trials += [Trial(name, next(iter(tried)), seed, allowed[seed]) for seed in seeds]
-        trials += [trial._replace(name=SHORT_FIRST) for trial in trials if trial.name == PLAIN]
+        trials += [trial._replace(name=SHORT_FIRST) for trial in trials if (trial.name, trial.seed) == (PLAIN, 0)]
         trials += [] if args.no_weights else [trials[0]._replace(name=name) for name in VARIANTS]
         results: Results = {}
         for (trial,), result in each("training and scoring", study.score, ((trial,) for trial in trials)).items():

@@ -36,7 +36,7 @@ MODES = {
     "no ReGFormer": "--lambda-rel 0 --lambda-attn 0",
     "text rationale": "--mode text",
     PLAIN: "--mode sft",
-    SHORT_FIRST: "--mode sft",  # at the rate of the last; for a third of its steps it gets only the SHORT questions
+    SHORT_FIRST: "--mode sft",  # on seed 0, at the same rate; its first third has only the SHORT questions
 }
 VARIANTS = {"λ_rel = 1": "--lambda-rel 1", "λ_attn = 0.1": "--lambda-attn 0.1"}
 SHORT = [scenes.kind_of(hops) for hops in range(3)]
