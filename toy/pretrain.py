@@ -113,9 +113,9 @@ def pretrain_tower(model: Any, prompter: Prompter, embedding: dict[str, Tensor],
     optimizer = torch.optim.Adam(model.model.visual.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=steps)
     for _ in progress(range(steps), "pretraining the toy's vision tower"):
-        chosen, patches = torch.randint(len(scenes), (16,)), torch.tensor([[1, 2 * GRID, 2 * GRID]] * 16)
-        v = model.model.visual(pixels[chosen].flatten(0, 1).flatten(1), grid_thw=patches).pooler_output
-        F.mse_loss(v, wanted[chosen].flatten(0, 1)).backward()
+        chosen = torch.randint(len(scenes), (16,))
+        v = prompter.family.encode(model.model.visual, None, list(pixels[chosen]), [(GRID, GRID)] * 16)
+        F.mse_loss(torch.stack(list(v)), wanted[chosen]).backward()
         optimizer.step()
         schedule.step()
         model.zero_grad()
