@@ -103,7 +103,7 @@ def output_of(log: Path, script: str, *flags: object) -> str:
 
 def train_flags(folder: Path, seed: int, steps: int) -> list[object]:
     """However long a run is, its learning rate rises for as many steps as in the toy preset."""
-    flags = ["--preset", "toy", "--workers", 0, "--eval-every", 0, "--seed", seed, "--out", folder]
+    flags = ["--preset", "toy", "--workers", 0, "--cache-images", "--eval-every", 0, "--seed", seed, "--out", folder]
     flags += ["--steps", steps, "--warmup", min(1, TOY["warmup"] * TOY["steps"] / steps)]
     return [*flags, "--resume"] if (folder / "run.json").exists() else flags
 

@@ -79,7 +79,7 @@ def test_the_report_by_hand(tmp_path):
 
 def test_a_folder_is_taken_up_only_by_the_same_study_and_code(tmp_path, monkeypatch):
     ablate.claim(tmp_path, study.TOY["steps"])
-    with pytest.raises(UserError, match="holds runs of --steps 700"):
+    with pytest.raises(UserError, match="holds runs of --steps 800"):
         call(ablate, "--out", tmp_path, "--steps", 500)
     monkeypatch.setattr(ablate, "STUDIED_CODE", ["losses.py"])  # as if a file had been edited
     with pytest.raises(UserError, match="holds runs of other code"):
