@@ -3,7 +3,8 @@
 The method starts from a model that can already see. From random weights, minutes of it teach where to look but not
 what to answer. So the toy first learns single look-ups, with the cells named A to Y:
 
-    red -> the red arrow's cell        an arrow's cell -> the cell that it points to        a shape's cell -> its name
+    red -> the red arrow's cell        an arrow's cell -> the cell that it points to
+    a shape's cell -> its name         a shape's name -> that name again
 
 It meets no question, no latent step, and no chain of two look-ups: those are left to train.py.
 """
@@ -130,6 +131,7 @@ def look_ups(scene: Scene, prompter: Prompter, idle: list[int], rng: random.Rand
     pairs = [(f" {scene.colors[cell]}", NAMES[cell]) for cell in rng.sample(list(scene.colors), 2)]
     pairs += [(NAMES[cell], NAMES[scene.trail(cell)[1]]) for cell in rng.sample(list(scene.arrows), 4)]
     pairs += [(NAMES[cell], f" {scene.shapes[cell]}") for cell in rng.sample(list(scene.shapes), 1)]
+    pairs += [(f" {shape}", f" {shape}") for shape in rng.sample(SHAPES, 1)]  # so that a trail's result lasts
     rng.shuffle(pairs)
     tokens, results = [], []
     for key, result in pairs:
