@@ -19,7 +19,7 @@ class Positions(NamedTuple):
 
     rotary: tuple[Tensor, Tensor]  # their cosines and sines
     mask: Tensor | None  # what each may attend to; None means all that came before it
-    is_real: Tensor | None  # (B, S), False on padding; None if there is no padding
+    is_real: Tensor | None  # (B, S), False on padding; None after the prompt, which alone has any
 
 
 class AttentionCache:
@@ -79,6 +79,7 @@ def call_linear_attention_layer(layer: nn.Module, h: Tensor, where: Positions, p
 
     if where.is_real is not None:
         # Padding after a prompt would change the states. Before it, the padding's zeros leave them at zero.
+        # A batch with no padding goes this way too, since ZeRO-3 hangs unless every rank recomputes the same calls.
         order = where.is_real.int().argsort(dim=1, stable=True)  # (B, S), with the padding first
         output = call(h.take_along_dim(order[..., None], dim=1), where.is_real.gather(1, order))
         return output.take_along_dim(order.argsort()[..., None], dim=1), (cache.recent, cache.state, h[:, :0])

@@ -67,7 +67,7 @@ class Decoder(nn.Module):
     def run_layers(self, h: Tensor, positions: Tensor, mask: Tensor | None, past: Past) -> Tensor:
         first_pass = not past.layers  # the prompt's, which alone has images and padding
         rotary = self.rotary(h, self.family.rotary_input(positions))
-        where = Positions(rotary, mask, past.is_real if first_pass and past.padded else None)
+        where = Positions(rotary, mask, past.is_real if first_pass else None)
         for i, layer in enumerate(self.layers):
             arguments = layer, h, where, past.layers.get(i, ())
             if self.checkpointing and torch.is_grad_enabled():
