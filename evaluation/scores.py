@@ -76,7 +76,7 @@ def add_grounding(result: Score, questions: Sequence[Question], truths: Sequence
 
     def figures(some: Sequence[int]) -> dict[str, Figure]:
         found, names = {}, ["grounding", "grounding_swapped"]
-        boxes = (truths[i].inside.any(0) for i in some)  # (2, n): all the subjects' boxes, and all the objects'
+        boxes = (truths[i].inside.max(0) for i in some)  # (2, n): all the subjects' boxes, and all the objects'
         if any((subjects != objects).any() for subjects, objects in boxes):  # or exchanging them would change nothing
             names.insert(1, "grounding_exchanged")
         for name in names:
