@@ -11,7 +11,7 @@ SCORE = $(BIN)/python eval.py --checkpoint $(OUT) --out $(OUT)/predictions --max
 demo: export HF_HUB_DISABLE_PROGRESS_BARS := 1
 demo: export OMP_NUM_THREADS := 1
 demo: install
-	@echo "1. Training a tiny Qwen2.5-VL to follow a trail of arrows, for about three minutes"
+	@echo "1. Training a tiny Qwen2.5-VL to follow a trail of arrows, for about four minutes"
 	@$(BIN)/python train.py --preset toy --seed $(SEED) --out $(OUT) $(FLAGS)
 	@printf '\n2. Held-out questions, by the number of latent steps T and the length of the trail\n'
 	@$(SCORE) --latent-steps 2 4 6 10 16
