@@ -81,9 +81,8 @@ class Run:
     def carried(self) -> dict[str, Any]:
         """What is saved with the weights, so that they load as they were trained even without run.json."""
         settings = {name: getattr(self.config, name) for name in ("preset", *INHERITED, "lambda_rel", "lambda_attn")}
-        return {"settings": settings, "feedback": self.feedback} | (
-            {"base": self.base, "identities": self.identities} if self.config.lora else {}
-        )
+        of_the_base = {"base": self.base, "identities": self.identities} if self.config.lora else {}
+        return {"settings": settings, "feedback": self.feedback} | of_the_base
 
     def note_other_feedback(self) -> None:
         """An edit that adds no weights leaves no other trace."""
@@ -173,7 +172,8 @@ def assemble(
     model = ReGuLaR(backbone, config.latent_steps, regformer)
 
     # The rest is for code that has been edited to hold more weights.
-    added = (trained and saved_settings(trained.folder) or {}).get("added", [])
+    carried = saved_settings(trained.folder) if trained else None
+    added = carried.get("added", []) if carried else []
     if config.mode != "regular":  # a baseline takes no steps
         del model.loop.feedback
         added = [name for name in added if not name.startswith(FEEDBACK)]
