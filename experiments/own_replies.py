@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import random
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,6 +37,9 @@ OPEN_PROMPTS = (
     "What is happening here?",
     "What do you see?",
     "Tell me about this picture.",
+    "Describe this image in detail.",
+    "Give a detailed description of the photo.",
+    "Explain everything that you can see here.",
 )
 NEW_TOKENS, BATCH_SIZE = 64, 32
 
@@ -62,6 +66,16 @@ def whole_sentences(text: str) -> str:
     return text[: text.rfind(".") + 1]
 
 
+def before_repeating(text: str) -> str:
+    """Up to the first sentence that was said before, since a reply that loops would teach the model to loop."""
+    said = set()
+    for sentence in re.finditer(r"[^.\s][^.]*\.", text):
+        if sentence[0] in said:
+            return text[: sentence.start()].rstrip()
+        said.add(sentence[0])
+    return text
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("file", type=Path, help="a file of examples")
@@ -80,7 +94,7 @@ def main() -> None:
     kept = 0
     with writing([args.out], "replies") as (file,):
         for record, reply in zip(progress(records, "answering"), replies, strict=True):
-            answer = whole_sentences(reply.answer) if reply.cut_short else reply.answer
+            answer = before_repeating(whole_sentences(reply.answer) if reply.cut_short else reply.answer)
             if answer:
                 images = [os.path.relpath(path, args.out.parent.resolve()) for path in record["images"]]
                 labelled = {"images": images, "answer": answer, "kind": "model-labelled"}

@@ -95,6 +95,13 @@ def test_a_cut_reply_keeps_its_whole_sentences(cut, kept):
     assert own_replies.whole_sentences(cut) == kept
 
 
+@pytest.mark.parametrize(
+    ("said", "kept"), [("A cat. It sits.\n\nA cat. It", "A cat. It sits."), ("A cat. A cat sits.", "A cat. A cat sits.")]
+)
+def test_a_reply_that_loops_is_cut_where_it_begins_to(said, kept):
+    assert own_replies.before_repeating(said) == kept
+
+
 def test_a_packed_run_is_the_run_rounded_and_names_no_folder(smol, hub, examples, tmp_path):
     put_on_hub(smol, "someone/base", hub)
     call(train, *tiny_flags("someone/base", examples), "--lora", 4, "--out", tmp_path / "run")
