@@ -122,14 +122,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         "model": TOY,
         "data": TOY,
         "latent_steps": 10,  # one to find the arrow, one for each of eight hops, and one to name the shape
-        "vary_latent_steps": True,
         "assign": "chain",
         "regformer_width": 64,
         "lambda_rel": 0.3,
         "lambda_attn": 1.0,  # at 0.3, the steps of some seeds do not learn to follow a trail in time
         "min_visual_tokens": 25,
         "max_visual_tokens": 64,
-        "steps": 800,
+        "steps": 700,
         "batch_size": 32,
         "lr": 1e-3,
         "regformer_lr": 4e-3,

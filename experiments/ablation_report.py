@@ -18,8 +18,8 @@ HOPS = (*TRAINED_HOPS, *LONGER_HOPS)
 
 
 def figure_of(seed: Seed, hops: Sequence[int], T: int | None = None, what: str = "accuracy") -> float:
-    """The mean over trails of these lengths. Unless T is given, it is the largest that the run trained at."""
-    kinds = seed["by_T"][str(seed["best_T"] if T is None else T)]
+    """The mean over trails of these lengths. Unless T is given, it is the one that the run trained at."""
+    kinds = seed["by_T"][str(seed["T"] if T is None else T)]
     return statistics.fmean(kinds[kind_of(length)][what] for length in hops)
 
 
@@ -41,7 +41,7 @@ def write_tables(results: Results, tuned: Mapping[str, Mapping[float, Curve]], p
         needed = each(thousands(steps_to_goal(seed["curve"])) for seed in seeds)
         seen = each(thousands(max(seed["curve"])) for seed in seeds)
         tokens = each(figure_of(seed, TRAINED_HOPS[-1:], what="tokens") for seed in seeds)
-        return [name, f"{seeds[0]['trial'].rate:g}", needed, seen, str(seeds[0]["best_T"]), tokens]
+        return [name, f"{seeds[0]['trial'].rate:g}", needed, seen, str(seeds[0]["T"]), tokens]
 
     def by_hops(name: str, seeds: list[Seed]) -> list[str]:
         return [name, *(each(figure_of(seed, [length]) for seed in seeds) for length in (0, 1, 2, 4, 8, *LONGER_HOPS))]
@@ -59,7 +59,7 @@ def write_tables(results: Results, tuned: Mapping[str, Mapping[float, Curve]], p
     tables = [
         markdown(["", "Rate", goal, "Seen", "T", "Tokens for 8 hops"], (learning(*run) for run in runs)),
         markdown(["Accuracy", *map(kind_of, (0, 1, 2, 4, 8, *LONGER_HOPS))], (by_hops(*run) for run in runs)),
-        markdown(["", *INTERVENTIONS, "triplet_recall"], (intervened(n, s) for n, s in runs if s[0]["best_T"])),
+        markdown(["", *INTERVENTIONS, "triplet_recall"], (intervened(n, s) for n, s in runs if s[0]["T"])),
         markdown(
             ["Tuning", f"{goal}, by rate"],
             ([name, "; ".join(trial(*run) for run in sorted(tried.items()))] for name, tried in tuned.items()),
@@ -78,7 +78,7 @@ def draw_picture(results: Results, path: Path) -> None:
         axes.fill_between(xs, list(map(min, ys)), list(map(max, ys)), color=style["color"], alpha=0.12, linewidth=0)
 
     for number, name in enumerate(MODES):
-        seeds, T = results[name], results[name][0]["best_T"]
+        seeds, T = results[name], results[name][0]["T"]
         style = {"color": f"C{number}", "linestyle": "-" if T else "--", "zorder": 9 - number}
         label = f"{name} (T = {T})" if T else name
         draw(by_hops, HOPS, [[figure_of(seed, [length]) for seed in seeds] for length in HOPS], label=label, **style)

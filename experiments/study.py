@@ -32,14 +32,14 @@ from toy import scenes
 REGULAR, PLAIN, SHORT_FIRST = "ReGuLaR", "plain fine-tuning", "plain fine-tuning, short trails first"
 MODES = {
     REGULAR: "",
-    "the paper's recipe": "--assign sample --no-vary-latent-steps --lambda-rel 1 --lambda-attn 0.1",
+    "the paper's recipe": "--assign sample --lambda-rel 1 --lambda-attn 0.1",
     "no ReGFormer": "--lambda-rel 0 --lambda-attn 0",
     "text rationale": "--mode text",
     PLAIN: "--mode sft",
     SHORT_FIRST: "--mode sft",  # on seed 0, at the same rate; its first third has only the SHORT questions
 }
 VARIANTS = {"λ_rel = 1": "--lambda-rel 1", "λ_attn = 0.1": "--lambda-attn 0.1"}
-SHORT = [scenes.kind_of(hops) for hops in range(3)]
+SHORT = [scenes.kind_of(hops) for hops in (0, 1)]
 TOY = PRESETS["toy"]
 ALLOWANCE = 10, 3  # times the steps that ReGuLaR needs: for a baseline on seed 0, and on the other seeds
 TUNING_SHARE = 0.3  # a baseline with latent steps is costly, so its rates are compared this far into their runs
@@ -203,7 +203,7 @@ class Study:
         if not (folder / "scores.json").exists():
             config = SavedModel(str(model)).config
             by_T = {T: by_kind(self.answer(model, test, T)) for T in (TRIED_T if config.latent_steps else [0])}
-            scores = {"by_T": by_T, "best_T": config.most_latent_steps}
+            scores = {"by_T": by_T, "T": config.latent_steps}
             if config.latent_steps:
                 flags = ["--checkpoint", model, "--intervene", "all", "--out", folder / "predictions", "--json"]
                 flags += self.machine_flags

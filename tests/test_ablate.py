@@ -60,7 +60,7 @@ def test_a_baseline_gets_ten_times_regulars_need_on_seed_0_and_three_times_on_ot
 def seed(curve, score):
     kinds = {kind_of(hops): {"accuracy": score - hops, "tokens": 3 * hops} for hops in range(13)}
     interventions = {how: {"accuracy": score - i, "triplet_recall": 7} for i, how in enumerate(INTERVENTIONS)}
-    figures = {"by_T": {str(T): kinds for T in study.TRIED_T}, "best_T": 16, "interventions": interventions}
+    figures = {"by_T": {str(T): kinds for T in study.TRIED_T}, "T": 16, "interventions": interventions}
     return {"trial": study.Trial("", 0.001, 0, 300), "curve": curve} | figures
 
 
@@ -79,7 +79,7 @@ def test_the_report_by_hand(tmp_path):
 
 def test_a_folder_is_taken_up_only_by_the_same_study_and_code(tmp_path, monkeypatch):
     ablate.claim(tmp_path, study.TOY["steps"])
-    with pytest.raises(UserError, match="holds runs of --steps 800"):
+    with pytest.raises(UserError, match=f"holds runs of --steps {study.TOY['steps']}"):
         call(ablate, "--out", tmp_path, "--steps", 500)
     monkeypatch.setattr(ablate, "STUDIED_CODE", ["losses.py"])  # as if a file had been edited
     with pytest.raises(UserError, match="holds runs of other code"):
