@@ -16,15 +16,27 @@ from filelock import FileLock
 from tqdm import tqdm
 from transformers.utils.logging import disable_progress_bar
 
-from common.errors import UserError, run_command
+from common.console import UserError, run_command
 from common.files import code_digest, write_json
 from common.machine import choose_machine
 from config import add_machine_flags, whole_number
-from experiments.ablation_report import Results, draw_picture, write_tables
-from experiments.study import EVERY, MODES, PLAIN, REGULAR, SHORT_FIRST, TOY, VARIANTS, Study, Trial
+from experiments.study import (
+    EVERY,
+    MODES,
+    PLAIN,
+    REGULAR,
+    SHORT_FIRST,
+    TOY,
+    VARIANTS,
+    Results,
+    Study,
+    Trial,
+    draw_picture,
+    write_tables,
+)
 
 STUDIED_CODE = [f"{name}.py" for name in ("config", "data", "losses", "model", "regformer", "runs", "train")]
-STUDIED_CODE += [f"{folder}/*.py" for folder in ("backbones", "common", "evaluation", "toy", "training", "variants")]
+STUDIED_CODE += [f"{folder}/*.py" for folder in ("backbones", "common", "evaluation", "toy", "training")]
 STUDIED_CODE += ["experiments/study.py"]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from common.errors import UserError
+from common.console import UserError
 
 TOY = "toy"  # as --model or --data: build it, instead of loading it
 LORA_LR = 2e-4

@@ -69,46 +69,41 @@ class Example:
 
 # Anchors and targets (§3.3)
 
-# A word is letters and digits, with their accents and vowel marks. In scripts without spaces, each character is one.
-UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # Thai, Lao, Japanese, Chinese, Korean
-WORD = rf"[{UNSPACED}]|(?:[^\W_{UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0980-\u0dff])+"
 NOT_THINGS = {"color", "image", "photo", "side"}  # scene graphs have such objects, but questions mean something else
 
 
-def find_anchors(objects: dict[str, Object], question: str, answer: str, word: str = WORD) -> set[str]:
+def find_anchors(objects: dict[str, Object], question: str, answer: str) -> set[str]:
     """The ids of the objects that the question or the answer mentions by name."""
     names = {thing.name for thing in objects.values()} - NOT_THINGS
-    mentioned = named(names, question, word) | named(names, answer, word)
+    mentioned = named(names, question) | named(names, answer)
     return {id for id, thing in objects.items() if thing.name in mentioned}
 
 
 def touching(relations: Sequence[Triplet], anchors: Collection[str]) -> list[Triplet]:
-    """The paper's targets: every relation whose subject or object is an anchor."""
+    """The paper's rule: the targets are all the relations whose subject or object is an anchor."""
     return [(s, r, o) for s, r, o in relations if (s in anchors or o in anchors) and r != HAS_ATTRIBUTE]
 
 
 def find_targets(
-    objects: dict[str, Object],
-    relations: Sequence[Triplet],
-    anchors: Collection[str],
-    question: str,
-    answer: str,
-    word: str = WORD,
+    objects: dict[str, Object], relations: Sequence[Triplet], anchors: Collection[str], question: str, answer: str
 ) -> list[Triplet]:
-    """The anchors' relations and attributes that the text names; if it names none, the anchors' relations."""
+    """Our narrower rule, since most relations that touch an anchor have nothing to do with the question.
+
+    It keeps the anchors' relations and attributes that the text names. If it names none, it keeps their relations.
+    """
 
     def closest(edges: list[Triplet]) -> list[Triplet]:
         """ "Is the cup left of the jug?" means the edge between the two, not all that is left of either."""
         return [(s, r, o) for s, r, o in edges if s in anchors and o in anchors] or edges
 
     edges, targets = touching(relations, anchors), []
-    for relation in sorted(named({r for _, r, _ in edges}, question, word, verbs=True)):
+    for relation in sorted(named({r for _, r, _ in edges}, question, verbs=True)):
         targets += closest([(s, r, o) for s, r, o in edges if r == relation])
 
     attributes = [(id, HAS_ATTRIBUTE, a) for id, thing in objects.items() for a in thing.attributes if id in anchors]
     attributes += [(s, r, a) for s, r, a in relations if r == HAS_ATTRIBUTE and s in anchors]
     values = {a for _, _, a in attributes}
-    mentioned = named(values, question, word) | named(values, answer, word)
+    mentioned = named(values, question) | named(values, answer)
     targets += [(s, r, a) for s, r, a in attributes if a in mentioned]
     return list(dict.fromkeys(targets or closest(edges)))
 
@@ -163,28 +158,32 @@ def supervision(
 
 # Finding a name in a text
 
+# A word is letters and digits, with their accents and vowel marks. In scripts without spaces, each character is one.
+UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # Thai, Lao, Japanese, Chinese, Korean
+MARKS = "\u0300-\u036f\u0900-\u0963\u0980-\u0dff"  # accents, and the scripts of India
+WORD = rf"[{UNSPACED}]|(?:[^\W_{UNSPACED}]|[{MARKS}])+"
 FILLERS = {"a", "an", "the", "to", "of"}
 IRREGULAR = {"men": "man", "women": "woman", "people": "person", "children": "child", "feet": "foot"}
 
 
-def named(phrases: Iterable[str], text: str, word: str = WORD, verbs: bool = False) -> set[str]:
+def named(phrases: Iterable[str], text: str, verbs: bool = False) -> set[str]:
     """The phrases that the text holds, in the singular or the plural; with `verbs`, with or without "-ing"."""
     reduce = verb_stems if verbs else stems
-    return phrases_in(reduce(text, word), {phrase: reduce(phrase, word) for phrase in phrases})
+    return phrases_in(reduce(text), {phrase: reduce(phrase) for phrase in phrases})
 
 
 @lru_cache(maxsize=65_536)
-def stems(text: str, word: str = WORD) -> str:
+def stems(text: str) -> str:
     """Words as they are compared, so that "Buses" matches "bus", and "left of" matches "to the left of"."""
-    text = " ".join(IRREGULAR.get(w, w) for w in re.findall(word, text.casefold()) if w not in FILLERS)
+    text = " ".join(IRREGULAR.get(w, w) for w in re.findall(WORD, text.casefold()) if w not in FILLERS)
     text = re.sub(r"(?<=\w\w[^s\W])s\b", "", text)  # cups -> cup, but glass and bus stay
     text = re.sub(r"ie\b", "y", text)  # ponie(s) -> pony
     return re.sub(r"(?<=\w[sxzh])e\b", "", text)  # boxe(s) -> box
 
 
 @lru_cache(maxsize=65_536)
-def verb_stems(text: str, word: str) -> str:
-    return re.sub(r"(?<=\w{3})(ing|e)\b", "", stems(text, word))  # riding, ride(s) -> rid
+def verb_stems(text: str) -> str:
+    return re.sub(r"(?<=\w{3})(ing|e)\b", "", stems(text))  # riding, ride(s) -> rid
 
 
 def phrases_in(text: str, phrases: dict[str, str]) -> set[str]:

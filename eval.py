@@ -15,27 +15,21 @@ from collections import defaultdict
 from pathlib import Path
 
 import runs
-from ask import add_flags
-from backbones.folders import local_folder
-from common import ranks
-from common.corpus import Corpus
-from common.errors import UserError, run_command
-from common.latest import RUNS, default_checkpoint
-from common.machine import Machine, choose_machine
-from common.outputs import check_picture
-from common.photos import Seen
-from common.split import seen_examples
+from ask import Answerer, Question, add_flags, make_prompts
+from backbones.backbone import local_folder
+from common.console import UserError, run_command
+from common.examples import Corpus
+from common.files import check_picture
+from common.machine import Machine, choose_machine, is_first_rank
+from common.photos import Seen, seen_examples
 from config import MAX_LATENT_STEPS, whole_number
-from evaluation import benchmarks, predictions, report
-from evaluation.answering import Answerer
-from evaluation.benchmarks import BENCHMARKS, PAPER, Question
-from evaluation.interventions import INTERVENTIONS, Condition
-from evaluation.loop import answer_all, join_ranks
-from evaluation.pictures import PROBES
-from evaluation.prompts import make_prompts
+from evaluation import benchmarks, report
+from evaluation.benchmarks import BENCHMARKS, PAPER
+from evaluation.loop import INTERVENTIONS, Condition, answer_all, join_ranks, scores_grounding
+from evaluation.pictures import PROBES, make_sheet
 from evaluation.report import Case, Results
-from evaluation.scores import Score, add_grounding, score
-from evaluation.sheet import make_sheet
+from evaluation.scores import Score, add_grounding, compare, read_judged, read_saved, score, truth_of
+from runs import RUNS, default_checkpoint
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -73,7 +67,7 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def places(args: argparse.Namespace) -> dict[str, Path]:
+def data_paths(args: argparse.Namespace) -> dict[str, Path]:
     """Where each benchmark is read from."""
     asked = (name for word in args.benchmark or ["examples"] for name in (PAPER if word == "all" else [word]))
     names = list(dict.fromkeys(asked))
@@ -115,8 +109,8 @@ def score_models(args: argparse.Namespace, machine: Machine) -> Results:
         if len(models) > 1:
             raise UserError("--sheet goes with one model at a time")
         check_picture(args.sheet, PROBES)
-    conditions, where = [conditions_of(args, saved) for saved in models], places(args)
-    read = {name: benchmarks.read(name, place, images=True) for name, place in where.items()}
+    conditions, where = [conditions_of(args, saved) for saved in models], data_paths(args)
+    read = {name: benchmarks.read(name, data, images=True) for name, data in where.items()}
     results: dict[Case | None, dict[str, Score]] = defaultdict(dict)
     for saved, its_conditions in zip(models, conditions, strict=True):
         for (name, condition), result in score_model(args, saved, its_conditions, read).items():
@@ -139,47 +133,48 @@ def score_model(
     for (name, condition), (path, records) in answer_all(answerer, asked, conditions, args.out).items():
         result = scores[name, condition] = score(BENCHMARKS[name], read[name], records)
         result.notes["predictions"] = str(path)
-        if grounded := [prompt for prompt in asked[name] if answerer.scores_grounding(prompt, condition)]:
-            add_grounding(result, [p.question for p in grounded], [p.truth() for p in grounded])
+        if grounded := [prompt for prompt in asked[name] if scores_grounding(answerer, prompt, condition)]:
+            truths = [truth_of(p.question.example, p.sizes, p.grids) for p in grounded]
+            add_grounding(result, [p.question for p in grounded], truths)
         if args.sheet and condition == conditions[0]:
             make_sheet(answerer, asked[name], condition, records, args.sheet)
     return scores
 
 
-def revision_of(args: argparse.Namespace, name: str, place: Path) -> dict[str, str]:
+def revision_of(args: argparse.Namespace, name: str, data: Path) -> dict[str, str]:
     """Labels on the hub get corrected, so a score from there says which it used."""
-    return {"revision": f"{BENCHMARKS[name].hub}@{place.name}"} if BENCHMARKS[name].hub and not args.data else {}
+    return {"revision": f"{BENCHMARKS[name].hub}@{data.name}"} if BENCHMARKS[name].hub and not args.data else {}
 
 
 def trained_on(run: runs.Run, path: Path, limit: int | None) -> list[str] | None:
     """The examples whose photos the run was trained on. None if it knows of none, but its record has gaps."""
     if not run.photos_file.exists():
         return None
-    corpus, seen = Corpus(path, benchmarks.format_of(path)), Seen.read(run.photos_file)
-    places = seen_examples(corpus, seen)
-    ids = [corpus[place].id for place in range(len(corpus))[:limit] if place in places]
+    corpus, seen = Corpus(path, benchmarks.parser_of(path)), Seen.read(run.photos_file)
+    leaked = seen_examples(corpus, seen)
+    ids = [corpus[i].id for i in range(len(corpus))[:limit] if i in leaked]
     return ids if ids or seen.complete else None
 
 
 def score_saved(args: argparse.Namespace, paths: list[Path]) -> list[tuple[str, Score]]:
-    ((name, place),) = places(args).items()
-    questions, scores = benchmarks.read(name, place, images=False), []
+    ((name, data),) = data_paths(args).items()
+    questions, scores = benchmarks.read(name, data, images=False), []
     for path in paths:
-        records, ids = predictions.read_saved(path, questions)
+        records, ids = read_saved(path, questions)
         records = {q.key: records[q.key] for q in questions[: args.limit] if q.key in records}
         if not records:
             raise UserError(f"{path}: holds no reply to the first {args.limit} questions")
         scores.append((name, score(BENCHMARKS[name], questions, records)))
-        scores[-1][1].notes |= ids | revision_of(args, name, place)
+        scores[-1][1].notes |= ids | revision_of(args, name, data)
     return scores
 
 
-def compare(args: argparse.Namespace) -> str:
+def compare_files(args: argparse.Namespace) -> str:
     if args.benchmark or args.data:
         a, b = (result.records for _, result in score_saved(args, args.compare))
     else:
-        a, b = map(predictions.read_judged, args.compare)
-    difference, alone = predictions.compare(a, b), len(a.keys() ^ b.keys())
+        a, b = map(read_judged, args.compare)
+    difference, alone = compare(a, b), len(a.keys() ^ b.keys())
     if args.json:
         return json.dumps(report.flat({"difference": difference}) | {"unpaired": alone})
     units = len({a[key].get("unit", key) for key in a.keys() & b.keys()})
@@ -196,7 +191,7 @@ def main() -> None:
     if args.predictions and args.compare:
         raise UserError("give --predictions or --compare, not both")
     if args.compare:
-        print(compare(args))
+        print(compare_files(args))
         return
     results: Results
     if args.predictions:
@@ -205,7 +200,7 @@ def main() -> None:
         machine = choose_machine(args.device, args.dtype)
         join_ranks(machine.device)
         results = score_models(args, machine)
-    if ranks.is_first():
+    if is_first_rank():
         print(json.dumps(report.as_json(results)) if args.json else report.as_text(results))
 
 

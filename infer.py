@@ -13,18 +13,15 @@ from pathlib import Path
 from typing import Any
 
 import runs
-from ask import Reply, add_flags, ask, open_images
-from common.errors import UserError, run_command
+from ask import Answerer, Reply, add_flags, ask_one, open_images
+from common.console import UserError, progress, run_command
 from common.examples import text_of
-from common.latest import default_checkpoint, one_with_latent_steps
+from common.files import check_picture
 from common.machine import choose_machine
-from common.outputs import check_picture
-from common.progress import progress
 from config import MAX_LATENT_STEPS, Once, whole_number
-from evaluation.answering import Answerer
 from evaluation.benchmarks import unlabelled
 from evaluation.pictures import PROBES, draw_sheet, probe_of
-from evaluation.prompts import make_prompts
+from runs import default_checkpoint, one_with_latent_steps
 
 
 def fields_of(reply: Reply) -> dict[str, Any]:
@@ -49,7 +46,7 @@ def answer_one(args: argparse.Namespace) -> None:
         raise UserError(
             f"--probe needs an image, latent steps, and a trained ReGFormer in {name}/regformer.safetensors"
         )
-    reply = ask(model, prompter, question, images, args.max_new_tokens)
+    reply = ask_one(model, prompter, question, images, args.max_new_tokens)
     if reply.cut_short:
         print(f"the reply was cut at --max-new-tokens {args.max_new_tokens}", file=sys.stderr)
 
@@ -70,8 +67,7 @@ def answer_many(args: argparse.Namespace) -> None:
         args.checkpoint or default_checkpoint(or_starter=True), choose_machine(args.device, args.dtype)
     )
     answerer = Answerer(saved, args.batch_size, args.max_new_tokens, args.latent_steps, probe=False)
-    prompts = make_prompts(questions, answerer.prompter, answerer.T)
-    for question, reply in zip(progress(questions, "answering"), answerer.replies(prompts), strict=True):
+    for question, reply in zip(progress(questions, "answering"), answerer.replies(questions), strict=True):
         line = {"id": question.id, "question": question.text, **fields_of(reply), "cut_short": reply.cut_short}
         print(json.dumps(line), flush=True)
 

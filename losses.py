@@ -46,8 +46,9 @@ def relation_loss(log_p: Tensor, y: Tensor) -> Tensor:
 
 def answer_loss(logits: Tensor, reply: Tensor, is_answer: Tensor) -> Tensor:
     """Eq. 10: logits (N, V) predict the tokens of reply (B, A) at which is_answer (B, A) holds. -> (B,)."""
-    nll = F.cross_entropy(logits.float(), reply[is_answer], reduction="none")  # (N,)
-    return nll.new_zeros(reply.shape).masked_scatter(is_answer, nll).sum(-1) / is_answer.sum(-1)
+    nll = torch.zeros(reply.shape, device=reply.device)  # (B, A), and 0 wherever there is no answer token
+    nll[is_answer] = F.cross_entropy(logits.float(), reply[is_answer], reduction="none")
+    return nll.sum(-1) / is_answer.sum(-1)
 
 
 def example_losses(

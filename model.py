@@ -1,11 +1,11 @@
-"""Qwen2.5-VL with latent steps (§3.1). The other backbones of backbones/families.py fit in its place.
+"""Qwen2.5-VL, or another backbone of backbones/families.py, with latent steps (§3.1).
 
     image tokens, question, <latent>,  z_1 ... z_T,  </latent>, answer
     '----------- prompt -----------'   '- steps -'   '---- reply ----'
 
 A latent step is never decoded into a word: the last hidden state is fed back as the next input embedding. z_1 is the
 state at <latent>, and reading z_t gives z_{t+1}. Gradients flow through the whole chain. With T = 0 this is the
-stock model, which is all that the two baselines need.
+stock model, which is all that the two baselines need. v stands for the image's visual tokens, as in Eq. 1.
 
 Shapes: B examples, L prompt positions, T latent steps, A reply positions, n visual tokens, d the model's width,
 N answer tokens in the whole batch, V words.
@@ -18,8 +18,8 @@ import torch
 from torch import Tensor, nn
 
 from backbones.backbone import Backbone
-from backbones.batch import Batch
 from backbones.decoder import Decoder, Past
+from backbones.prompt import Batch
 from regformer import Facts, ReGFormer
 
 
@@ -45,7 +45,7 @@ class Feedback(nn.Module):
 
 
 class LatentLoop(nn.Module):
-    """Prompt, steps, reply: T + 1 passes through the decoder, each over new positions only.
+    """Prompt, steps, reply: T + 1 passes through the decoder. Each reads only new positions, and adds them to `past`.
 
     This is a module of its own so that ZeRO-3 can gather the decoder's weights once for all the passes.
     """
@@ -54,17 +54,21 @@ class LatentLoop(nn.Module):
         super().__init__()
         self.decoder, self.feedback = decoder, Feedback(d)
 
-    def forward(self, prompt: Tensor, reply: Tensor, past: Past, T: int) -> tuple[Tensor, Tensor]:
-        """Returns z (B, T, d), and the states (B, 1 + A, d) from just before the reply to its end."""
-        h = self.decoder.read_prompt(prompt, past)  # (B, 1, d), the state at the prompt's last token
-        return self.after_prompt(h, reply, past, T)
+    def forward(self, prompt: Tensor, reply: Tensor, past: Past, T: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns z (B, T, d), v (B, n, d), and the states (B, 1 + A, d) from just before the reply to its end."""
+        h, v = self.decoder.read_prompt(prompt, past)  # h (B, 1, d) is the state at <latent>
+        z, states = self.with_steps(h, reply, past, T) if T else self.without_steps(h, reply, past)
+        return z, v, states
 
-    def after_prompt(self, h: Tensor, reply: Tensor, past: Past, T: int) -> tuple[Tensor, Tensor]:
-        if T > 0:
-            z = self.feedback.steps(h, lambda step: self.decoder(step, past), T)
-            states = self.decoder(torch.cat([z[-1], reply], dim=1), past)  # z_T shares its pass with the reply
-            return torch.cat(z, dim=1), states
-        return h[:, :0], torch.cat([h, self.decoder(reply, past)], dim=1) if reply.shape[1] else h
+    def with_steps(self, h: Tensor, reply: Tensor, past: Past, T: int) -> tuple[Tensor, Tensor]:
+        z = self.feedback.steps(h, lambda step: self.decoder(step, past), T)
+        states = self.decoder(torch.cat([z[-1], reply], dim=1), past)  # z_T shares its pass with the reply
+        return torch.cat(z, dim=1), states
+
+    def without_steps(self, h: Tensor, reply: Tensor, past: Past) -> tuple[Tensor, Tensor]:
+        """The baselines: z is empty, and the reply, if there is one yet, follows the prompt."""
+        states = torch.cat([h, self.decoder(reply, past)], dim=1) if reply.shape[1] else h
+        return h[:, :0], states
 
 
 class Output(NamedTuple):
@@ -92,37 +96,21 @@ class ReGuLaR(nn.Module):
     def forward(self, batch: Batch, T: int | None = None) -> Output:
         """The training pass: the true reply is fed in, and each state predicts the token after it."""
         prompt, reply, past = self.inputs(batch, batch.reply[:, :-1])
-        z, states = self.loop(prompt, reply, past, self.T if T is None else T)
+        z, v, states = self.loop(prompt, reply, past, self.T if T is None else T)
         logits = self.lm_head(states[batch.is_answer])  # answer positions only: at all of them, logits take gigabytes
-        facts = self.regformer(z, past.v, batch.is_visual) if self.regformer else None  # v: the visual tokens (B, n, d)
+        facts = self.regformer(z, v, batch.is_visual) if self.regformer else None
         return Output(logits, z, facts)
 
     @torch.no_grad()
     def generate(self, batch: Batch, max_new_tokens: int) -> Generation:
-        """Inference: the batch's reply holds only the closing marker, and the model goes on from there."""
+        """Inference: the batch's reply holds only </latent>, and the model goes on from there, with no ReGFormer."""
         prompt, marker, past = self.inputs(batch, batch.reply)
-        z, states = self.loop(prompt, marker, past, self.T)
-        return Generation(self.decode_greedily(states, past, batch.end_of_turn, max_new_tokens), z, past.v)
-
-    def decode_greedily(self, states: Tensor, past: Past, end_of_turn: int, max_new_tokens: int) -> list[list[int]]:
-        answers: list[list[int]] = [[] for _ in states]
-        unfinished, stop_tokens = set(range(len(answers))), {end_of_turn, *self.backbone.stop_tokens}
-        for length in range(1, max_new_tokens + 1):
-            token = self.lm_head(states[:, -1]).argmax(-1)  # (B,)
-            chosen = token.tolist()
-            unfinished = {row for row in unfinished if chosen[row] not in stop_tokens}
-            for row in unfinished:
-                answers[row].append(chosen[row])
-            if not unfinished or length == max_new_tokens:
-                break
-            states = self.loop.decoder(self.embed(token[:, None]), past)
-        return answers
+        z, v, states = self.loop(prompt, marker, past, self.T)
+        return Generation(self.backbone.decode_greedily(states, past, batch.end_of_turn, max_new_tokens), z, v)
 
     def inputs(self, batch: Batch, reply: Tensor) -> tuple[Tensor, Tensor, Past]:
-        """The prompt (B, L, d) with its visual tokens in place, the reply (B, A, d), and a past that holds only v."""
-        visual, deepstack = self.tower(batch.images)  # every example's, end to end; deepstack is Qwen3-VL's alone
-        words = self.embed(torch.cat([batch.prompt, reply], dim=1))
-        if torch.is_grad_enabled():
-            words.requires_grad_()  # ZeRO-3 collects the loop's gradients when they reach its input, even a frozen one
-        prompt, reply = words.split([batch.prompt.shape[1], reply.shape[1]], dim=1)
-        return prompt.masked_scatter(batch.is_image[..., None], visual), reply, Past(batch, visual, deepstack)
+        """The prompt (B, L, d) and the reply (B, A, d) as embeddings, and a past in which nothing has been read yet."""
+        visual, deepstack = self.tower(batch.images)  # the visual tokens of all examples; only Qwen3-VL has deepstack
+        words, reply = self.backbone.embed_words(batch.prompt, reply)
+        prompt = words.masked_scatter(batch.is_image[..., None], visual)  # visual tokens replace their placeholders
+        return prompt, reply, Past(batch, deepstack)

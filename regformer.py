@@ -27,29 +27,39 @@ class CrossAttentionLayer(nn.Module):
     def __init__(self, d_r: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.norm_steps, self.norm_image, self.norm_mlp = (nn.LayerNorm(d_r) for _ in range(3))
-        self.query, self.key, self.value, self.out = (nn.Linear(d_r, d_r) for _ in range(4))
+        self.norm_steps = nn.LayerNorm(d_r)
+        self.norm_image = nn.LayerNorm(d_r)
+        self.norm_mlp = nn.LayerNorm(d_r)
+        self.query = nn.Linear(d_r, d_r)
+        self.key = nn.Linear(d_r, d_r)
+        self.value = nn.Linear(d_r, d_r)
+        self.out = nn.Linear(d_r, d_r)
         self.mlp = nn.Sequential(nn.Linear(d_r, 4 * d_r), nn.GELU(), nn.Linear(4 * d_r, d_r))
 
     def forward(self, h: Tensor, x: Tensor, mask: Tensor) -> Tensor:
         x = self.norm_image(x)
-        q, k, v = (
-            projected.unflatten(-1, (self.heads, -1)).transpose(1, 2)  # (B, heads, T or n, d_r / heads)
-            for projected in (self.query(self.norm_steps(h)), self.key(x), self.value(x))
-        )
+        q = self.split_heads(self.query(self.norm_steps(h)))
+        k, v = self.split_heads(self.key(x)), self.split_heads(self.value(x))
         read = F.scaled_dot_product_attention(q, k, v, attn_mask=mask[:, None, None, :])
         h = h + self.out(read.transpose(1, 2).flatten(2))
         return h + self.mlp(self.norm_mlp(h))
+
+    def split_heads(self, x: Tensor) -> Tensor:
+        """(B, T or n, d_r) -> (B, heads, T or n, d_r / heads)."""
+        return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
 
 
 class ReGFormer(nn.Module):
     def __init__(self, d: int, relations: int, d_r: int = 1024, layers: int = 2, heads: int = 8) -> None:
         super().__init__()
         self.d_r = d_r
-        self.W_z, self.W_v = (nn.Linear(d, d_r, bias=False) for _ in range(2))
+        self.W_z = nn.Linear(d, d_r, bias=False)
+        self.W_v = nn.Linear(d, d_r, bias=False)
         self.layers = nn.ModuleList(CrossAttentionLayer(d_r, heads) for _ in range(layers))
         self.gate = nn.Parameter(torch.tensor([1e-3]))
-        self.W_qs, self.W_qo, self.W_K = (nn.Linear(d_r, d_r, bias=False) for _ in range(3))
+        self.W_qs = nn.Linear(d_r, d_r, bias=False)
+        self.W_qo = nn.Linear(d_r, d_r, bias=False)
+        self.W_K = nn.Linear(d_r, d_r, bias=False)
         self.f_rel = nn.Sequential(nn.LayerNorm(3 * d_r), nn.Linear(3 * d_r, d_r), nn.GELU(), nn.Linear(d_r, relations))
 
     def forward(self, z: Tensor, v: Tensor, mask: Tensor) -> Facts:

@@ -1,4 +1,4 @@
-"""A run's folder, and loading a model from one. docs/usage.md lists its files.
+"""A run's folder: its record, loading its model, and finding the latest one. docs/usage.md lists its files.
 
     model, prompter, run = runs.load("out/small")
 
@@ -8,34 +8,35 @@
 import json
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file
 from transformers import PreTrainedModel
 
-from backbones.backbone import Backbone, load_stock, saved_settings
-from backbones.edits import FEEDBACK, added_weights, feedback_digest, load_added
-from backbones.folders import digest_of, find, local_folder
+from backbones.backbone import KEPT, STARTER, Backbone, digest_of, find, load_stock, local_folder, saved_settings
+from backbones.edits import feedback_digest, load_added
 from backbones.prompt import Prompter
-from common.errors import UserError, blaming
-from common.examples import FORMAT
+from common.console import UserError, blaming
 from common.files import write_json
-from common.latest import KEPT, read_record
 from common.machine import Machine, choose_machine
+from common.records import read_record
+from common.variants import SimilarityReGFormer
 from config import INHERITED, Config, flag
 from model import ReGuLaR
 from regformer import ReGFormer
-from variants.similarity import SimilarityReGFormer
 
+FORMAT = 3  # of runs
 OF_A_RUN = ("relations.json", "regformer.safetensors", "adapter_config.json")  # no stock model has these
 
 
 @dataclass(frozen=True)
 class Run:
-    """What run.json and relations.json record. Format 1 has none of the fields after `finished`."""
+    """What run.json and relations.json record. An older run may lack the fields that have a default."""
 
     folder: Path
     config: Config
@@ -45,8 +46,8 @@ class Run:
     finished: bool = False
     format: int = FORMAT
     identities: dict[str, dict[str, str]] = field(default_factory=dict)  # the contents of "base" and of "model"
-    held_out: list[int] | None = None  # the examples' places in their file
-    feedback: str = ""  # a digest of the code of model.Feedback; formats 1 and 2 have none
+    held_out: list[int] | None = None  # the examples' indices in their file
+    feedback: str = ""  # a digest of the code of model.Feedback
     time: float = 0  # when run.json was written
     export_of: str = ""  # "run" or "starter", if `prepare.py export` wrote it
 
@@ -170,18 +171,9 @@ def assemble(
             load_regformer(regformer, trained)
         regformer.to(stock.dtype)
     model = ReGuLaR(backbone, config.latent_steps, regformer)
-
-    # The rest is for code that has been edited to hold more weights.
-    carried = saved_settings(trained.folder) if trained else None
-    added = carried.get("added", []) if carried else []
     if config.mode != "regular":  # a baseline takes no steps
         del model.loop.feedback
-        added = [name for name in added if not name.startswith(FEEDBACK)]
-    for weight in added_weights(model).values():
-        if weight.is_floating_point():
-            weight.data = weight.data.to(stock.dtype)
-    if trained or not training:
-        load_added(model, trained.folder if trained else Path(stock.name_or_path), added, may_be_new=training)
+    load_added(model, trained.folder if trained else None, may_be_new=training)  # what an edit of the code adds
     if trained:
         trained.note_other_feedback()
     return model
@@ -230,13 +222,14 @@ class SavedModel:
         model = assemble(stock, config, len(self.relations) if probe else 0, self.run)
         return model.requires_grad_(False).to(self.machine.device).eval()
 
+    @cached_property
     def fingerprint(self) -> str:
         """Changes with any of its files that its replies and scores depend on."""
         # Not every JSON file: one that the user adds, such as saved scores, must not restart a killed evaluation.
         parts = ["*.safetensors", "pytorch_model*.bin", "*config.json", "tokenizer*", "chat_template*"]
         parts += ["run.json", "relations.json"]
         return digest_of(
-            {path for place in (self.backbone, self.folder) for part in parts for path in place.glob(part)}
+            {path for folder in (self.backbone, self.folder) for part in parts for path in folder.glob(part)}
         )
 
 
@@ -246,5 +239,98 @@ def load(
     """A finished run, or a stock model, ready to answer. With `probe`, its ReGFormer too if it has one."""
     saved = SavedModel(name, choose_machine(device, dtype))
     prompter = saved.prompter()  # first, since it is the quicker to fail
-    run = saved.run if saved.config.lambda_rel or not saved.run else replace(saved.run, relations=[])
+    run = replace(saved.run, relations=saved.relation_names) if saved.run else None
     return saved.load(latent_steps, probe), prompter, run
+
+
+# Which model is meant when none is named: the run under out/ that recorded the latest time, or else the starter.
+
+RUNS = Path("out")
+NAME_ONE = "give --checkpoint: a run, a stock model, or `starter`"
+
+
+class Found(NamedTuple):
+    """A run under out/. Of two, the greater is the later, or else the original of a copy."""
+
+    time: float
+    is_original: bool
+    folder: Path
+    finished: bool
+    is_toy: bool  # or an export of the starter: neither is the user's own model
+    mode: str
+
+
+def find_runs() -> tuple[list[Found], list[UserError]]:
+    """The runs, and what is wrong with each whose run.json cannot be read."""
+    found, errors = [], []
+    for folder in run_folders(RUNS):
+        try:
+            record = read_record(folder / "run.json") or {}
+        except UserError as error:
+            errors.append(error)
+            continue
+        if isinstance(settings := record.get("settings"), dict):
+            is_original, finished = record.get("name") == folder.name, bool(record.get("finished"))
+            is_toy = "toy" in (settings.get("preset"), settings.get("model")) or record.get("export_of") == STARTER.name
+            found.append(Found(record.get("time", 0), is_original, folder, finished, is_toy, settings.get("mode", "")))
+        elif (folder / "relations.json").exists():
+            errors.append(UserError(f"{folder}: holds a run's weights, but not its run.json"))
+    return found, errors
+
+
+def run_folders(parent: Path, depth: int = 5) -> Iterator[Path]:
+    """Those that hold a run.json or a run's weights. A run's own folders, such as kept/, are not searched."""
+    for folder in sorted(parent.glob("[!.]*/")) if depth else ():
+        if (folder / "run.json").exists() or (
+            (folder / "relations.json").exists() and any(folder.glob("*.safetensors"))
+        ):
+            yield folder
+        else:
+            yield from run_folders(folder, depth - 1)
+
+
+def latest(found: list[Found], errors: list[UserError]) -> Path | None:
+    for error in errors:
+        print(f"passing over {error}", file=sys.stderr)
+    if len(found) > 1 and not any(run.time for run in found):
+        names = ", ".join(str(run.folder) for run in found)
+        raise UserError(f"{names}: these runs did not record which is the latest; name one")
+    return max(found).folder if found else None
+
+
+def latest_unfinished() -> Path | None:
+    found, errors = find_runs()
+    return latest([run for run in found if not run.finished], errors)
+
+
+def one_with_latent_steps() -> str:
+    """A name to offer someone who wants the probe, and has a baseline."""
+    runs = [run for run in find_runs()[0] if run.finished and not run.is_toy and run.mode == "regular"]
+    return str(max(runs).folder) if runs else STARTER.name
+
+
+def default_checkpoint(or_starter: bool) -> str:
+    """The latest finished run that is not a toy. The starter never stands in for a run of the user's own."""
+    found, errors = find_runs()
+    finished = [run for run in found if run.finished and not run.is_toy]
+    unfinished = ", ".join(str(run.folder) for run in found if not run.finished and not run.is_toy)
+    if finished:
+        note = f"; not yet finished: {unfinished}" if unfinished else ""
+        folder = latest(finished, errors)
+        baseline = "" if max(finished).mode == "regular" else f", a baseline (--mode {max(finished).mode})"
+        print(f"using {folder}{baseline}{note}", file=sys.stderr)
+        return str(folder)
+    if unfinished:
+        raise UserError(f"{unfinished}: not finished. Go on with `train.py --resume`, or {NAME_ONE}")
+    if errors:
+        raise UserError(f"{errors[0]}. Mend it, or {NAME_ONE}")
+    if not or_starter:
+        raise UserError(
+            f"no finished run under {RUNS}/, toys apart. Train one with `python train.py --preset small --data FILE`, "
+            f"or {NAME_ONE}"
+        )
+    print(
+        f"using the starter: a small adapter for SmolVLM-256M, and not the paper's model; see {STARTER / 'README.md'}",
+        file=sys.stderr,
+    )
+    return str(STARTER)

@@ -17,8 +17,7 @@ import eval as evaluate
 import runs
 import train
 from backbones.backbone import load_stock
-from backbones.batch import make_batch
-from backbones.prompt import Prompter
+from backbones.prompt import Prompter, make_batch
 from common.images import open_image
 from config import Config
 from data import NO_TARGET, Object, box_tokens, choose
@@ -30,7 +29,7 @@ from tests.fixtures import RELATIONS, make_loader, make_model, metrics_of, read_
 from tests.launching import (
     call,
 )
-from training.one_process import OneProcess
+from training.launch import OneProcess
 
 # ReGFormer: Eq. 1-6 and 8
 

@@ -16,24 +16,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common import ranks
-from common.errors import run_command
+from common.console import run_command
+from common.machine import rank_count
+from common.variants import Candidates, match
 from config import Config, make_parser
 from losses import example_losses, total_loss
 from model import ReGuLaR
 from runs import Run
 from training import checkpoint, start
 from training.export import export, keep
-from training.flags import Plan, read_flags
-from training.launch import Launch, Stop, start_process
+from training.launch import Launch, OneProcess, Stop, start_process
 from training.loader import Loader, MicroBatch
-from training.log import Log
-from training.measure import MeanLosses, Speed, gradient_norm
-from training.one_process import OneProcess
-from variants.matching import Candidates, match
+from training.log import (
+    Log,
+    Speed,
+    by_example,
+    mean_losses,
+    stop_if_a_loss_is_not_finite,
+    stop_if_the_gradient_is_not_finite,
+)
 
 
-def train(plan: Plan, run: Run, loader: Loader, launch: Launch) -> None:
+def train(plan: start.Plan, run: Run, loader: Loader, launch: Launch) -> None:
     config = run.config
     saved = checkpoint.rewind(run.folder, launch)  # where a resumed run goes on from
     model = start.load_model(plan, run, loader, launch)
@@ -55,18 +59,22 @@ def train(plan: Plan, run: Run, loader: Loader, launch: Launch) -> None:
             for group in optimizer.param_groups:
                 group["lr"] = lr_scale * group["peak_lr"]
 
-            means = MeanLosses(loader.corpus)
+            scored = []  # each example's losses, for the log
             for micro in micro_batches:
-                losses = forward(engine, micro, config)  # Eq. 7, 9 and 10
+                losses = forward(engine, micro, config)  # Eq. 7, 9 and 10, each (B,)
                 loss = total_loss(losses, config.lambdas)  # Eq. 11: (B,)
-                share = loss.sum() * micro.weight / config.batch_size  # of the mean over the whole batch
-                engine.backward(share * ranks.count(), scale_wrt_gas=False)  # DeepSpeed divides by the number of GPUs
-                means.add(micro, losses)
-            figures = means.over_all_ranks()
+                # The micro-batch's share of the mean over the whole batch. Its weight is 1, unless it is a filler.
+                share = loss.sum() * micro.weight / config.batch_size
+                # The GPUs' shares must add up, but DeepSpeed takes their mean. So each counts once for every GPU.
+                engine.backward(share * rank_count(), scale_wrt_gas=False)
+                scored += by_example(micro, losses)
+            stop_if_a_loss_is_not_finite(scored, loader)
 
             engine.step()  # clip the gradient, then AdamW
-            figures = {"lr": lr_scale * config.lr, "grad_norm": gradient_norm(engine, loader, step), **figures}
-            figures |= speed.measure(micro_batches)
+            stop_if_the_gradient_is_not_finite(engine, loader, step)
+
+            figures = {"lr": lr_scale * config.lr, "grad_norm": float(engine.get_global_grad_norm())}
+            figures |= mean_losses(scored) | speed.measure(micro_batches)
 
             if is_due(step, config.eval_every) or step == loader.steps:
                 log.write(step, figures | validate(engine, loader, config))
@@ -98,12 +106,13 @@ def forward(engine: Any, micro: MicroBatch, config: Config) -> dict[str, Tensor]
 @torch.no_grad()
 def validate(engine: Any, loader: Loader, config: Config) -> dict[str, float]:
     """The mean losses of the held-out examples."""
-    means = MeanLosses(loader.corpus)
+    scored = []
     with closing(loader.validation()) as batches:
         for micro_batches in batches:
             for micro in micro_batches:
-                means.add(micro, forward(engine, micro, config))
-    return {f"val_{name}": mean for name, mean in means.over_all_ranks().items()}
+                scored += by_example(micro, forward(engine, micro, config))
+    stop_if_a_loss_is_not_finite(scored, loader)
+    return {f"val_{name}": mean for name, mean in mean_losses(scored).items()}
 
 
 def parameter_groups(model: ReGuLaR, config: Config) -> list[dict[str, Any]]:
@@ -132,7 +141,7 @@ def is_due(step: int, every: int) -> bool:
 
 def main() -> None:
     args = make_parser().parse_args()
-    plan = read_flags(args)
+    plan = start.read_flags(args)
     launch = start_process(plan.config, plan.device, args.config, args.allow_cpu or args.device == "cpu")
     with start.open_run(plan) as (run, loader):
         train(plan, run, loader, launch)

@@ -1,27 +1,37 @@
-"""A Hugging Face model: loading it, taking it apart into the pieces that model.py calls, LoRA, and saving it."""
+"""A Hugging Face model: finding and loading it, taking it apart into what model.py calls, LoRA, and saving it."""
 
 import copy
+import hashlib
 import json
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText, GenerationConfig, PreTrainedModel, logging
 from transformers.core_model_loading import revert_weight_conversion
 
-from backbones.decoder import Decoder
+from backbones.decoder import Decoder, Past
 from backbones.families import family_of, load_config
-from backbones.folders import save_weights
 from backbones.tower import Tower
-from common.errors import UserError, blaming
-from common.files import write_json
+from common import hub
+from common.console import UserError, blaming
+from common.files import ROOT, remembered_digest, write_json
 
 ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 ADDED = "added.safetensors"  # beside an adapter, the weights that an edit of the code adds
 OUR_CLASS = {"AutoModelForImageTextToText": "modeling_regular.ReGuLaRForConditionalGeneration"}
+
+
+KEPT = "kept"  # inside a run's folder: the models of --keep-every
+
+
+STARTER = ROOT / "starter"  # the small trained model that comes with the code
+
 
 # Stock code would load a run and then answer without its latent steps. So a run's files hold one of these sentences in
 # place of a name that stock code must look up: the activation function, or the type of adapter. Stock code stops there
@@ -74,6 +84,28 @@ class Backbone:
         self.decoder = Decoder(text_model, self.family, checkpointing, visual_layer)
         stop = stock.generation_config.eos_token_id
         self.stop_tokens = set(stop) if isinstance(stop, list) else {stop}
+
+    def embed_words(self, prompt: Tensor, reply: Tensor) -> tuple[Tensor, ...]:
+        """The embeddings of both. They share a call, so that ZeRO-3 gathers the table once."""
+        words = self.embed(torch.cat([prompt, reply], dim=1))
+        if torch.is_grad_enabled():
+            words.requires_grad_()  # ZeRO-3 collects the loop's gradients when they reach its input, even a frozen one
+        return words.split([prompt.shape[1], reply.shape[1]], dim=1)
+
+    def decode_greedily(self, states: Tensor, past: Past, end_of_turn: int, max_new_tokens: int) -> list[list[int]]:
+        """Each row's answer, going on from the last of its states, without the token that ends it."""
+        answers: list[list[int]] = [[] for _ in states]
+        unfinished, stop_tokens = set(range(len(answers))), {end_of_turn, *self.stop_tokens}
+        for length in range(1, max_new_tokens + 1):
+            token = self.lm_head(states[:, -1]).argmax(-1)
+            chosen = token.tolist()
+            unfinished = {row for row in unfinished if chosen[row] not in stop_tokens}
+            for row in unfinished:
+                answers[row].append(chosen[row])
+            if not unfinished or length == max_new_tokens:
+                break
+            states = self.decoder(self.embed(token[:, None]), past)
+        return answers
 
     def add_lora(self, rank: int) -> None:
         """Freeze the model, and give every linear map in the decoder a trainable update of this rank."""
@@ -149,3 +181,80 @@ def saved_settings(folder: Path) -> dict[str, Any] | None:
                 return json.loads((file.metadata() or {}).get("regular", "null"))
         config = folder / "config.json"
         return json.loads(config.read_bytes()).get("regular") if config.exists() else None
+
+
+# A model's files: fetching them from the hub, and knowing them by their contents.
+
+# All but the backbone's weights
+SMALL_FILES = ["*.json", "*.jsonl", "*.txt", "*.jinja", "*.model", "*.npz", "adapter_model.*", "added.*", "regformer.*"]
+
+
+def local_folder(name: str, revision: str | None = None, weights: bool = True) -> Path:
+    """The folder that a name stands for. One from the hub is in its cache, and is read like any other from here on."""
+    if Path(name).is_dir():
+        return Path(name)
+    if name == STARTER.name:
+        return STARTER
+
+    def fetch(*patterns: str) -> Path:
+        unwanted = ["checkpoints/*", f"{KEPT}/*", "onnx/*"]
+        failure = "not a folder, and not a model that the hub could supply"
+        return hub.fetch(name, failure, revision=revision, allow_patterns=[*patterns], ignore_patterns=unwanted)
+
+    folder = fetch(*SMALL_FILES)
+    if (folder / "config.json").exists():
+        load_config(str(folder))  # before gigabytes are fetched for a model that we would refuse
+    if weights and not any(fetch("*.safetensors").glob("*.safetensors")):
+        fetch("pytorch_model*.bin")
+    return folder
+
+
+def digest_of(paths: Iterable[Path]) -> str:
+    return hashlib.sha256("".join(sorted(map(remembered_digest, paths))).encode()).hexdigest()[:32]
+
+
+def config_digest(folder: Path) -> str:
+    return digest_of(path for path in (folder / "config.json", folder / "adapter_config.json") if path.is_file())
+
+
+def weights_digest(folder: Path) -> str:
+    files = [path for path in folder.glob("*.safetensors") if path.name != "regformer.safetensors"]
+    return digest_of(files or folder.glob("pytorch_model*.bin"))
+
+
+def identify(name: str) -> dict[str, str]:
+    """What tells this model from any other, wherever it is kept."""
+    folder = local_folder(name)
+    revision = {} if Path(name).is_dir() else {"revision": folder.name}
+    return {"config": config_digest(folder), "weights": weights_digest(folder)} | revision
+
+
+def holds(folder: Path, identity: dict[str, str]) -> bool:
+    try:
+        return config_digest(folder) == identity["config"] and weights_digest(folder) == identity["weights"]
+    except PermissionError:
+        return False
+
+
+def find(name: str, identity: dict[str, str], nearby: Iterable[Path]) -> Path | None:
+    """The model that was at `name`: there, or else in one of the nearby folders."""
+
+    def candidates() -> Iterator[Path]:
+        if Path(name).is_dir():
+            yield Path(name)
+        elif "revision" in identity and not Path(name).is_absolute():
+            # Any revision will do whose contents are the same, and with one in the cache the hub is not asked at all.
+            yield from sorted(hub.local_copies(name), key=lambda folder: folder.name != identity["revision"])
+            yield local_folder(name, identity["revision"])
+        yield from nearby
+
+    return next((folder for folder in candidates() if holds(folder, identity)), None)
+
+
+def save_weights(weights: dict[str, Tensor], path: Path, **metadata: str) -> None:
+    """With the permissions of any other new file; safetensors would leave it to its owner alone."""
+    path.unlink(missing_ok=True)
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(weights, path, {"format": "pt", **metadata})
+    path.chmod(mode)

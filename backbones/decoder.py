@@ -5,34 +5,32 @@ Shapes: B examples, L prompt positions, S new positions, K positions so far, n v
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from backbones.batch import Batch
-from backbones.caches import Positions
 from backbones.families import Family
+from backbones.prompt import Batch
+
+
+class Positions(NamedTuple):
+    """Where the positions of one pass stand."""
+
+    rotary: tuple[Tensor, Tensor]  # their cosines and sines
+    mask: Tensor | None  # what each may attend to; None means all that came before it
+    is_real: Tensor | None  # (B, S), False on padding; None after the prompt, which alone has any
 
 
 class Past:
     """What the decoder has read so far. Prompts are padded on the right, and the padding stays as a masked hole."""
 
-    def __init__(self, batch: Batch, visual: Tensor, deepstack: Sequence[Tensor]) -> None:
+    def __init__(self, batch: Batch, deepstack: Sequence[Tensor]) -> None:
         self.is_image, self.is_visual, self.deepstack = batch.is_image, batch.is_visual, deepstack
-        self.visual = visual  # (tokens, d): the tower's output, every example's end to end
-        self.visual_states: Tensor | None = None  # (tokens, d): under --visual-layer, their states after that layer
         self.is_real, self.padded = batch.is_prompt, not batch.is_prompt.all()  # (B, K)
         self.positions = batch.positions  # (3, B, K): time, row and column, all equal for text; 0 on padding
         self.layers: dict[int, tuple] = {}  # each layer's own past, such as its keys and values
-
-    @property
-    def v(self) -> Tensor:
-        """The visual tokens (B, n, d), 0 on padding: the tower's, or their states after the decoder's visual_layer."""
-        tokens = self.visual if self.visual_states is None else self.visual_states
-        zeros = tokens.new_zeros(*self.is_visual.shape, tokens.shape[-1])
-        return zeros.masked_scatter(self.is_visual[..., None], tokens)
 
     def branch(self) -> "Past":
         """A copy to go on reading from, which leaves this one as it is."""
@@ -49,10 +47,22 @@ class Decoder(nn.Module):
         self.layers, self.norm, self.rotary = text_model.layers, text_model.norm, text_model.rotary_emb
         self.family, self.checkpointing, self.visual_layer = family, checkpointing, visual_layer
 
-    def read_prompt(self, prompt: Tensor, past: Past) -> Tensor:
-        """(B, L, d) -> (B, 1, d), the state at each row's last real token."""
-        h = self.run_layers(prompt, past.positions, None, past)  # no mask means causal, and padding comes last
-        return self.norm(h[torch.arange(len(h)), past.is_real.sum(-1) - 1, None])
+    def read_prompt(self, prompt: Tensor, past: Past) -> tuple[Tensor, Tensor]:
+        """From the prompt (B, L, d), the state (B, 1, d) at each row's last real token, and v (B, n, d), 0 on padding.
+
+        v is the visual tokens as the tower made them, or under --visual-layer their states after that many layers.
+        """
+        rotary = self.rotary(prompt, self.family.rotary_input(past.positions))
+        where = Positions(rotary, None, past.is_real)  # no mask means causal, and padding comes last
+        h, visual = prompt, prompt[past.is_image].detach()
+        for i in range(len(self.layers)):
+            h = self.call_layer(i, h, where, past)
+            if i < len(past.deepstack):
+                h = h.index_put((past.is_image,), h[past.is_image] + past.deepstack[i])
+            if i + 1 == self.visual_layer:
+                visual = h[past.is_image]
+        v = visual.new_zeros(*past.is_visual.shape, h.shape[-1]).masked_scatter(past.is_visual[..., None], visual)
+        return self.norm(h[torch.arange(len(h)), past.is_real.sum(-1) - 1, None]), v
 
     def forward(self, h: Tensor, past: Past) -> Tensor:
         """(B, S, d) -> (B, S, d): read S more positions after `past`, and add them to it."""
@@ -62,20 +72,93 @@ class Decoder(nn.Module):
         past.is_real = torch.cat([past.is_real, past.is_real.new_ones(B, S)], dim=1)
         mask = past.is_real[:, None, None, :] & past.is_real.new_ones(S, K + S).tril(K)  # (B, 1, S, K + S)
         needed = S > 1 or past.padded  # given a mask, attention copies the keys and values for every query head
-        return self.norm(self.run_layers(h, positions, mask if needed else None, past))
+        where = Positions(self.rotary(h, self.family.rotary_input(positions)), mask if needed else None, None)
+        for i in range(len(self.layers)):
+            h = self.call_layer(i, h, where, past)
+        return self.norm(h)
 
-    def run_layers(self, h: Tensor, positions: Tensor, mask: Tensor | None, past: Past) -> Tensor:
-        first_pass = not past.layers  # the prompt's, which alone has images and padding
-        rotary = self.rotary(h, self.family.rotary_input(positions))
-        where = Positions(rotary, mask, past.is_real if first_pass else None)
-        for i, layer in enumerate(self.layers):
-            arguments = layer, h, where, past.layers.get(i, ())
-            if self.checkpointing and torch.is_grad_enabled():
-                h, past.layers[i] = checkpoint(self.family.call_layer, *arguments, use_reentrant=False)
-            else:
-                h, past.layers[i] = self.family.call_layer(*arguments)
-            if first_pass and i < len(past.deepstack):
-                h = h.index_put((past.is_image,), h[past.is_image] + past.deepstack[i])
-            if first_pass and i + 1 == self.visual_layer:
-                past.visual_states = h[past.is_image]
+    def call_layer(self, i: int, h: Tensor, where: Positions, past: Past) -> Tensor:
+        is_linear = getattr(self.layers[i], "block_type", None) == "linear_attention"  # most layers of Qwen3.5
+        call = call_linear_attention_layer if is_linear else call_attention_layer
+        arguments = self.layers[i], h, where, past.layers.get(i, ())
+        if self.checkpointing and torch.is_grad_enabled():
+            h, past.layers[i] = checkpoint(call, *arguments, use_reentrant=False)
+        else:
+            h, past.layers[i] = call(*arguments)
         return h
+
+
+# One call of one layer. Hugging Face's cache is changed in place, so it cannot be checkpointed, and a gradient through
+# it can be wrong with no sign. The two small caches below stand in for it during one call, and change nothing in place.
+
+KV = tuple[Tensor, Tensor]  # one pass's keys and values in one layer, each (B, heads, S, head width)
+
+
+class AttentionCache:
+    """The passes' keys and values are joined inside the checkpoint, so memory does not grow with the steps."""
+
+    def __init__(self, chunks: tuple[KV, ...]) -> None:
+        self.chunks = chunks
+
+    def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> KV:
+        self.new = self.joined = key, value
+        if self.chunks:
+            keys, values = zip(*self.chunks, self.new, strict=True)
+            self.joined = torch.cat(keys, dim=2), torch.cat(values, dim=2)
+        return self.joined
+
+
+def call_attention_layer(layer: nn.Module, h: Tensor, where: Positions, chunks: tuple[KV, ...]) -> tuple[Tensor, tuple]:
+    """Its past is what each pass added."""
+    cache = AttentionCache(chunks)
+    h = layer(h, attention_mask=where.mask, position_embeddings=where.rotary, cache=cache)
+    if torch.is_grad_enabled():
+        return h, (*chunks, cache.new)
+    return h, (cache.joined,)  # with no backward pass to come, one joined chunk is the cheaper
+
+
+class LinearAttentionCache:
+    """The last inputs of a linear-attention layer's convolution, and its recurrent state."""
+
+    def __init__(self, recent: Tensor | None, state: Tensor | None) -> None:
+        self.recent, self.state = recent, state
+
+    def get_conv_state(self, *_: Any, **__: Any) -> None:
+        """Given one, the layer would take a one-token kernel that works in place and has no gradient on CUDA."""
+
+    def update_conv_state(self, inputs: Tensor, *_: Any, conv_kernel_size: int, **__: Any) -> Tensor:
+        inputs = inputs if self.recent is None else torch.cat([self.recent, inputs], dim=-1)
+        self.recent = inputs[..., -conv_kernel_size:].clone()  # a view would keep the whole prompt's alive
+        return inputs
+
+    def get_recurrent_state(self, *_: Any, **__: Any) -> Tensor | None:
+        return self.state
+
+    def get_recurrent_states_to_keep(self, *_: Any) -> int:
+        return 0
+
+    def update_recurrent_state(self, state: Tensor, *_: Any) -> None:
+        self.state = state
+
+
+def call_linear_attention_layer(layer: nn.Module, h: Tensor, where: Positions, past: tuple) -> tuple[Tensor, tuple]:
+    """Its past is the two states of its cache, and any input that they do not hold yet."""
+    recent, state, waiting = past or (None, None, h[:, :0])
+    cache, S = LinearAttentionCache(recent, state), h.shape[1]
+
+    def call(inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        return layer(inputs, attention_mask=mask, position_embeddings=where.rotary, cache=cache)
+
+    if where.is_real is not None:
+        # Padding after a prompt would change the states. Before it, the padding's zeros leave them at zero.
+        # A batch with no padding goes this way too, since ZeRO-3 hangs unless every rank recomputes the same calls.
+        order = where.is_real.int().argsort(dim=1, stable=True)  # (B, S), with the padding first
+        output = call(h.take_along_dim(order[..., None], dim=1), where.is_real.gather(1, order))
+        return output.take_along_dim(order.argsort()[..., None], dim=1), (cache.recent, cache.state, h[:, :0])
+
+    inputs = torch.cat([waiting, h], dim=1)
+    if inputs.shape[1] == 1 and torch.is_grad_enabled():
+        # The CUDA kernel for a single position has no backward pass. So the position is followed by a copy whose output
+        # is dropped. That spoils the new states, so the old ones are kept, and the position waits for the next call.
+        return call(inputs.repeat(1, 2, 1))[:, :1], (recent, state, inputs)
+    return call(inputs)[:, -S:], (cache.recent, cache.state, h[:, :0])

@@ -3,7 +3,6 @@
 import ast
 import hashlib
 import re
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from common.errors import UserError, blaming
+from backbones.backbone import saved_settings
+from common.console import UserError, blaming
 from common.files import ROOT
 
 MODEL_PY = (ROOT / "model.py").read_text(encoding="utf-8")  # read now, since it may be edited while a run trains
@@ -30,8 +30,14 @@ def added_weights(model: Any) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def load_added(model: Any, folder: Path, names: Collection[str], may_be_new: bool) -> None:
-    """Load a run's added weights. Only training may start weights afresh that the run does not have."""
+def load_added(model: Any, folder: Path | None, may_be_new: bool) -> None:
+    """Give the added weights the model's precision, and load a run's. Only training may start any afresh."""
+    for weight in added_weights(model).values():
+        if weight.is_floating_point():
+            weight.data = weight.data.to(model.backbone.stock.dtype)
+    names = (saved_settings(folder) or {}).get("added", []) if folder else []
+    names = [name for name in names if hasattr(model.loop, "feedback") or not name.startswith(FEEDBACK)]
+    folder = folder or Path(model.backbone.stock.name_or_path)
     ours, stored = model.state_dict(keep_vars=True), dict[str, Tensor]()
     if unknown := sorted(set(names) - ours.keys()):
         raise UserError(f"{folder}: has the weight {unknown[0]}, which this code lacks; use the code that trained it")

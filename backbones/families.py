@@ -7,21 +7,22 @@ Shapes: B examples, S positions, n visual tokens of one image, d the language mo
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms.v2.functional import pil_to_tensor, resize
-from transformers import AutoConfig, AutoProcessor, PreTrainedConfig
+from transformers import AttentionInterface, AutoConfig, AutoProcessor, PreTrainedConfig
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-from backbones.caches import Positions, call_attention_layer, call_linear_attention_layer
-from backbones.windows import batch_windows
-from common.errors import UserError, blaming
+from common.console import UserError, blaming
 from data import Grid, Size
 
 AS_BYTES = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}  # options of an image processor
@@ -71,9 +72,6 @@ class Family(ABC):
     def rotary_input(self, positions: Tensor) -> Tensor:
         """What the rotary embedding takes of the positions (3, B, S)."""
         return positions[0]
-
-    def call_layer(self, layer: Any, h: Tensor, where: Positions, past: tuple) -> tuple[Tensor, tuple]:
-        return call_attention_layer(layer, h, where, past)
 
 
 class Qwen3VL(Family):
@@ -136,7 +134,7 @@ class Qwen25VL(Qwen3VL):
 
 
 class Qwen35(Qwen3VL):
-    """Most of its layers have linear attention, and its template may open a passage of reasoning."""
+    """Its template may open a passage of reasoning. decoder.py carries the past of its linear-attention layers."""
 
     name, model_type = "Qwen3.5", "qwen3_5"
     lora_targets = r"model\.language_model\.layers\..*_proj(_qkv|_z)?"
@@ -145,10 +143,6 @@ class Qwen35(Qwen3VL):
         super().set_up(processor, least, most)
         no_thinking = "{%- set enable_thinking = false -%}"  # in the template, so that it is saved with the model
         processor.chat_template = no_thinking + (processor.chat_template or "").removeprefix(no_thinking)
-
-    def call_layer(self, layer: Any, h: Tensor, where: Positions, past: tuple) -> tuple[Tensor, tuple]:
-        call = call_linear_attention_layer if layer.block_type == "linear_attention" else call_attention_layer
-        return call(layer, h, where, past)
 
 
 class SmolVLM(Family):
@@ -215,3 +209,34 @@ def load_processor(folder: str, config: Any) -> Any:
         raise UserError(f"{folder}: its tokenizer is another model's; its image token is not the one in config.json")
     processor.chat_template = processor.chat_template or processor.tokenizer.chat_template
     return processor
+
+
+# Qwen2.5-VL's stock tower calls attention once for each window of 8 x 8 patches: thousands of calls a batch, each too
+# small to keep a GPU busy. Here the W windows of one length share a call. P is the patches of all the images.
+
+
+def batch_windows(qwen: Any) -> None:
+    """Through two public hooks: transformers' for an attention function, and torch's for a module's arguments."""
+    AttentionInterface.register("by_windows", attend)
+    qwen.set_attn_implementation({"vision_config": "by_windows"})
+    for block in qwen.model.visual.blocks:
+        block.attn.register_forward_pre_hook(pass_windows_on, with_kwargs=True)
+
+
+def pass_windows_on(_: nn.Module, args: tuple, options: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """The stock layer is told of one large window, and hands the real boundaries on to `attend`."""
+    boundaries = options.get("boundaries") or options["cu_seqlens"].tolist()  # a model may have been wrapped twice
+    return args, options | {"cu_seqlens": torch.tensor([0, boundaries[-1]]), "boundaries": boundaries}
+
+
+def attend(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, boundaries: list[int], **options: Any) -> tuple[Tensor, None]:
+    """Three times (1, heads, P, width) -> (1, P, heads, width)."""
+    starts = defaultdict(list)
+    for start, end in pairwise(boundaries):
+        starts[end - start].append(start)
+    output = torch.empty_like(q[0])
+    for length, firsts in starts.items():
+        patches = (torch.tensor(firsts)[:, None] + torch.arange(length)).to(q.device, non_blocking=True)  # (W, length)
+        query, key, value = (x[0][:, patches].transpose(0, 1) for x in (q, k, v))  # (W, heads, length, width)
+        output[:, patches] = F.scaled_dot_product_attention(query, key, value, scale=options["scaling"]).transpose(0, 1)
+    return output.transpose(0, 1)[None], None

@@ -1,1 +1,1 @@
-"""What every command needs: errors, files, images, ranks, and reading a file of examples."""
+"""What several commands share: errors, files, images, examples, the machine, and our variants of the method."""

@@ -1,14 +1,21 @@
-"""Files: telling when one has changed, and writing one so that a crash or a full disk never leaves a part."""
+"""Files: telling when one has changed, and writing one so that nothing is lost, even in a crash or on a full disk."""
 
+import glob
 import hashlib
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
+
+from filelock import FileLock, Timeout
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
+from common.console import UserError
 
 ROOT = Path(__file__).parents[1]
 LARGE_FILE = 50_000_000  # bytes
@@ -72,6 +79,15 @@ def partial_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
+def remove_partials(folder: Path, prefix: str = "") -> None:
+    """What a kill left half written. The caller must be the only one that writes such files here."""
+    for path in folder.glob(f"{glob.escape(prefix)}*partial"):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
 @contextmanager
 def replacing(path: Path, binary: bool = False) -> Iterator[IO[Any]]:
     """A file that takes the place of `path` once it is complete."""
@@ -92,7 +108,10 @@ def new_folder(path: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
+        for written in [*partial.rglob("*"), partial]:
+            sync(written)
         partial.rename(path)
+        sync(path.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
@@ -106,3 +125,87 @@ def drop_torn_line(path: Path) -> None:
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as file:
         file.write(json.dumps(value, indent=2) + "\n")
+
+
+def lock(path: Path, until: ExitStack) -> bool:
+    """Hold this lock file until the stack closes. False if another process has it."""
+    try:
+        until.enter_context(FileLock(path, blocking=False))
+    except Timeout:
+        return False
+    return True
+
+
+# Writing where the user points. A command replaces only what it wrote itself, and only if that is still as written.
+# A picture carries a mark of this inside it. A text file has one beside it, in the hidden file .NAME.written.
+
+
+def refusal(path: Path) -> UserError:
+    return UserError(
+        f"{path}: this command did not write it, or it has changed since, so it will not replace it; "
+        "give another name, or remove the file"
+    )
+
+
+def picture_mark(image: Image.Image, kind: str) -> str:
+    return f"{kind} {hashlib.sha256(image.tobytes()).hexdigest()[:32]}"
+
+
+def check_picture(path: Path, kind: str) -> None:
+    if path.suffix.lower() != ".png":
+        raise UserError(f"{path}: a picture's name must end in .png")
+    if path.exists():
+        try:
+            with Image.open(path) as image:
+                is_ours = "ReGuLaR" in image.info and image.info["ReGuLaR"] == picture_mark(image, kind)
+        except (OSError, Image.DecompressionBombError):
+            is_ours = False
+        if not is_ours:
+            raise refusal(path)
+
+
+def save_picture(image: Image.Image, path: Path, kind: str) -> None:
+    check_picture(path, kind)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    info = PngInfo()
+    info.add_text("ReGuLaR", picture_mark(image, kind))
+    with replacing(path.resolve(), binary=True) as file:
+        image.save(file, "PNG", pnginfo=info)
+
+
+def receipt(path: Path) -> Path:
+    return path.with_name(f".{path.name}.written")
+
+
+def check_text(path: Path, command: str) -> list[str]:
+    """The file's mark, as a list that is empty if there is no such file."""
+    if not path.exists():
+        return []
+    mark = f"{command} {digest(path)}"
+    if not receipt(path).exists() or mark not in receipt(path).read_text().splitlines():
+        raise refusal(path)
+    return [mark]
+
+
+@contextmanager
+def writing(paths: Sequence[Path], command: str) -> Iterator[list[IO[str]]]:
+    """Text files that belong together. They take their names once all are complete, so old and new never mix."""
+    paths = [path.resolve() for path in paths]
+    with ExitStack() as stack:
+        for path in paths:
+            if not lock(path.with_name(f".{path.name}.lock"), stack):
+                raise UserError(f"{path}: another command is writing it")
+            check_text(path, command)
+            remove_partials(path.parent, f".{path.name}.")
+        # The last one to be opened is the first to take its name.
+        files = {path: stack.enter_context(replacing(path)) for path in reversed(paths)}
+        yield [files[path] for path in paths]
+
+        for path, file in files.items():
+            file.flush()
+            sync(Path(file.name))
+            marks = [*check_text(path, command), f"{command} {digest(Path(file.name))}"]  # both, in case of a crash
+            with replacing(receipt(path)) as written:
+                print(*marks, sep="\n", file=written)
+        for path in paths[1:]:
+            path.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ from huggingface_hub import constants, repo_info, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.file_download import repo_folder_name
 
-from common.errors import UserError, first_line
+from common.console import UserError, first_line
 
 PATIENCE = 15  # seconds
 
@@ -40,8 +40,9 @@ def fetch(name: str, failure: str, repo_type: str = "model", **options: Any) -> 
         raise UserError(f"{name}: {failure} ({cause})") from None
 
 
-def cached_revisions(name: str) -> list[Path]:
-    """The folders of a model that were fetched before."""
-    return sorted(
-        (Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=name, repo_type="model")).glob("snapshots/*")
-    )
+def local_copies(name: str) -> list[Path]:
+    """A model's folder. For a name on the hub, the folder of each revision that was fetched before."""
+    if Path(name).is_dir() or Path(name).is_absolute():
+        return [Path(name)]
+    repository = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=name, repo_type="model")
+    return sorted(repository.glob("snapshots/*"))

@@ -3,7 +3,8 @@
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
@@ -13,12 +14,14 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms
 from pillow_heif import register_heif_opener
 
-from common.errors import UserError, blaming
+from common.console import UserError, blaming
 from common.files import digest, stamp
 
 MAX_PIXELS = 120_000_000  # room for a phone's 108 megapixels
 MAX_ASPECT = 200  # Qwen's processor takes no thinner image
 MAX_IMAGES = 16  # an example's
+SIDE = 16  # of a thumbnail, in pixels
+THREADS = 8  # that decode images; each may hold one of MAX_PIXELS
 TURNS = {  # what each EXIF orientation asks of a viewer
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -28,6 +31,8 @@ TURNS = {  # what each EXIF orientation asks of a viewer
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+QUARTER_TURNS = {TURNS[orientation] for orientation in (5, 6, 7, 8)}  # these exchange its width and its height
+
 
 register_heif_opener()  # an iPhone's photos
 Image.MAX_IMAGE_PIXELS = None  # check_size takes the place of Pillow's own limit, which is lower
@@ -39,10 +44,6 @@ class ImageFile(NamedTuple):
     height: int
     digest: str
     stamp: str
-
-
-def describe_image(image: Image.Image, path: Path, name: str) -> ImageFile:
-    return ImageFile(name, *image.size, digest(path), stamp(path))
 
 
 def check_size(path: object, size: tuple[int, int]) -> None:
@@ -94,7 +95,9 @@ def as_shown(stored: Image.Image, path: object) -> Image.Image:
     check_size(path, stored.size)
     stored.load()
     turn = turn_of(stored)
-    return to_rgb(stored if turn is None else stored.transpose(turn), path)
+    shown = to_rgb(stored if turn is None else stored.transpose(turn), path)
+    shown.info.clear()  # or its orientation tag would turn it a second time
+    return shown
 
 
 def to_rgb(image: Image.Image, path: object) -> Image.Image:
@@ -109,3 +112,25 @@ def to_rgb(image: Image.Image, path: object) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def thumbnail(image: Image.Image) -> np.ndarray:
+    return np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BOX))
+
+
+def stack(thumbnails: Iterable[np.ndarray]) -> np.ndarray:
+    return np.array(list(thumbnails), np.uint8).reshape(-1, SIDE, SIDE, 3)
+
+
+def inspect_images(names: Sequence[str], folder: Path = Path()) -> Iterator[tuple[ImageFile, np.ndarray] | UserError]:
+    """Decode each image, several at a time. Gives its description and its thumbnail, or what is wrong with it."""
+
+    def inspect(name: str) -> tuple[ImageFile, np.ndarray] | UserError:
+        try:
+            image = open_image(path := folder / name)
+        except UserError as error:
+            return UserError(str(error))  # without the traceback, which would keep the pixels alive
+        return ImageFile(name, *image.size, digest(path), stamp(path)), thumbnail(image)
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        yield from pool.map(inspect, names)

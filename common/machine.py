@@ -1,12 +1,16 @@
-"""Where a model runs, and in which precision."""
+"""What a command runs on: its device, its precision, and the other processes of its job."""
 
 import os
 import sys
-from typing import NamedTuple
+from collections.abc import Callable
+from datetime import timedelta
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.distributed as dist
 
-from common.errors import UserError, blaming, first_line
+from common.console import UserError, blaming, first_line
 
 
 class Machine(NamedTuple):
@@ -49,3 +53,55 @@ def why_no_gpu() -> str:
     except RuntimeError as error:
         return f"torch, built for CUDA {torch.version.cuda}, says: {first_line(error).split('. ')[0]}"
     return "torch finds none"
+
+
+# The processes of one job are called ranks, and each has one GPU. A job of one process is rank 0 of 1.
+
+Value = TypeVar("Value")
+
+# A rank gives up on the others after TIMEOUT, so a hang ends within the hour. Before training begins, though, the first
+# rank may check the data or convert a checkpoint for hours. Those waits are "patient", and have a group of their own.
+TIMEOUT, PATIENT_TIMEOUT = timedelta(minutes=50), timedelta(hours=12)
+
+
+def this_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def rank_count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def is_first_rank() -> bool:
+    return this_rank() == 0
+
+
+@cache
+def patient_group() -> Any:
+    """It is made at the first call, which all ranks must make together."""
+    return dist.new_group(backend="gloo", timeout=PATIENT_TIMEOUT)
+
+
+def all_gather(value: Value, patient: bool = False) -> list[Value]:
+    """Every rank's value. No rank returns before all have called."""
+    values = [value] * rank_count()
+    if rank_count() > 1:
+        dist.all_gather_object(values, value, patient_group() if patient else None)
+    return values
+
+
+def wait_for_all(patient: bool = False) -> None:
+    all_gather(None, patient)
+
+
+def on_first_rank(job: Callable[[], Value], patient: bool = False) -> Value:
+    """Run a job on rank 0 while the others wait, and give all of them its result, or its error."""
+    result: Any = None
+    try:
+        result = job() if is_first_rank() else None
+    except (UserError, OSError) as error:
+        result = error
+    result = all_gather(result, patient)[0]
+    if isinstance(result, UserError | OSError):
+        raise result
+    return result

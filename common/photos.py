@@ -1,4 +1,7 @@
-"""Telling when two images are one photo, under another name, size or compression. A crop is not found.
+"""Which examples show the same photo, so that none that is held out shares one with what is, or was, trained on.
+
+Two images are one photo if they share a name (their file's digest, or an id), or if one is a copy of the other at
+another size or compression. A crop is not found.
 
 Shapes: m and k images; a thumbnail is 16 x 16 x 3 bytes.
 """
@@ -10,22 +13,15 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
-from PIL import Image
+from scipy.cluster.hierarchy import DisjointSet
 
-from common.errors import UserError
+from common.console import UserError
+from common.examples import Corpus
+from common.images import SIDE, stack
 
-SIDE = 16
 GREY = np.array([0.299, 0.587, 0.114], np.float32)  # the weights of red, green and blue
 ALIKE = 0.97  # the correlation of two grey thumbnails from which they look alike
 SAME_COLOUR = 60  # of 255. Look-alikes that differ by more in some pixel are two pictures, such as two drawn scenes
-
-
-def thumbnail(image: Image.Image) -> np.ndarray:
-    return np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BOX))
-
-
-def stack(thumbnails: Iterable[np.ndarray]) -> np.ndarray:
-    return np.array(list(thumbnails), np.uint8).reshape(-1, SIDE, SIDE, 3)
 
 
 def signatures(thumbnails: np.ndarray) -> np.ndarray:
@@ -48,9 +44,21 @@ class Album:
     def __init__(self, thumbnails: np.ndarray) -> None:
         self.thumbnails, self.signatures = thumbnails, signatures(thumbnails)
 
-    def copies_of(self, thumbnails: np.ndarray) -> list[int]:
-        pairs = look_alikes(signatures(thumbnails), self.signatures)
-        return [j for i, j in pairs if np.abs(thumbnails[i].astype(int) - self.thumbnails[j]).max() <= SAME_COLOUR]
+    def copies_of(self, thumbnails: np.ndarray) -> Iterator[tuple[int, int]]:
+        """Pairs of one of these thumbnails and a copy of it in the album."""
+        for i, j in look_alikes(signatures(thumbnails), self.signatures):
+            if np.abs(thumbnails[i].astype(int) - self.thumbnails[j]).max() <= SAME_COLOUR:
+                yield i, j
+
+
+def photo_of_each(names_of_each: Sequence[Sequence[str]]) -> list[str]:
+    """One name for all the lists that share a name, directly or through others: the first of theirs in sorted order."""
+    linked = DisjointSet(name for names in names_of_each for name in names)
+    for names in names_of_each:
+        for name in names[1:]:
+            linked.merge(names[0], name)
+    firsts = {linked[first]: first for first in map(min, linked.subsets())}
+    return [firsts[linked[names[0]]] if names else "" for names in names_of_each]
 
 
 class Group(NamedTuple):
@@ -58,6 +66,14 @@ class Group(NamedTuple):
 
     examples: list[int]
     images: list[int]  # into an Album
+
+
+def groups_of(photos: Sequence[str], images: Sequence[Sequence[int]]) -> dict[str, Group]:
+    """By photo, given each example's photo and images."""
+    members = defaultdict(list)
+    for i, photo in enumerate(photos):
+        members[photo].append(i)
+    return {photo: Group(some, sorted({image for i in some for image in images[i]})) for photo, some in members.items()}
 
 
 def hold_out(groups: Sequence[Group], album: Album, room: int, barred: Iterable[int] = ()) -> set[int]:
@@ -83,7 +99,7 @@ def hold_out(groups: Sequence[Group], album: Album, room: int, barred: Iterable[
                 staying.update(linked)
                 break
             copies = album.copies_of(album.thumbnails[groups[number].images])
-            linked += sorted({owner for image in copies for owner in owners[image]} - set(linked))
+            linked += sorted({owner for _, image in copies for owner in owners[image]} - set(linked))
         else:
             held.update(example for number in linked for example in groups[number].examples)
     return held
@@ -112,3 +128,40 @@ class Seen(NamedTuple):
                 return cls(names, stored["thumbnails"], bool(stored["complete"]))
         except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
             raise UserError(f"{path}: damaged ({error})") from None
+
+
+UNKNOWN = Seen(complete=False)
+
+
+def names_of(corpus: Corpus, i: int) -> list[str]:
+    """What an example shares with others of its photo: its files' digests (or else its question's), and its ids."""
+    digests = [image.digest for image in corpus.images_of(i)] or [corpus.entries[i].question_digest]
+    return [*digests, *(f"photo {photo}" for photo in corpus.entries[i].photos)]
+
+
+def photos_of(corpus: Corpus, indices: Iterable[int]) -> Seen:
+    indices = list(indices)
+    names = (name for index in indices for name in names_of(corpus, index))
+    images = sorted({image for index in indices for image in corpus.entries[index].images})
+    # `mix` numbers the photos of each of its outputs anew, so those ids mean nothing in another file.
+    return Seen(frozenset(name for name in names if not name.startswith("photo mix:")), corpus.thumbnails[images])
+
+
+def seen_examples(corpus: Corpus, seen: Seen) -> set[int]:
+    """Those that have a photo among the seen."""
+    by_name = {index for index in range(len(corpus)) if not seen.names.isdisjoint(names_of(corpus, index))}
+    others = [index for index in range(len(corpus)) if index not in by_name]
+    images = sorted({image for index in others for image in corpus.entries[index].images})
+    copies = {images[j] for _, j in Album(corpus.thumbnails[images]).copies_of(seen.thumbnails)}
+    return by_name | {index for index in others if not copies.isdisjoint(corpus.entries[index].images)}
+
+
+def held_out_examples(corpus: Corpus, most: int, seen: Seen) -> list[int]:
+    """Never more than a fifth. Photos are taken in the order of their digests, so the choice depends on no seed."""
+    if not (most and seen.complete):
+        return []
+    photos = photo_of_each([names_of(corpus, i) for i in range(len(corpus))])
+    groups = [group for _, group in sorted(groups_of(photos, [entry.images for entry in corpus.entries]).items())]
+    trained_on = seen_examples(corpus, seen) if seen.names else set()
+    barred = [number for number, group in enumerate(groups) if not trained_on.isdisjoint(group.examples)]
+    return sorted(hold_out(groups, Album(corpus.thumbnails), min(most, len(corpus) // 5), barred))

@@ -1,4 +1,4 @@
-"""Other people's tables and lists, a record at a time, so that a file of gigabytes is never all in memory."""
+"""Reading JSON, CSV and Parquet files a record at a time, so that a file of gigabytes is never all in memory."""
 
 import ast
 import codecs
@@ -13,7 +13,7 @@ from typing import Any
 
 import ijson
 
-from common.errors import UserError
+from common.console import UserError, blaming
 
 MAX_CELL = 200_000_000  # characters; a cell may hold an image
 MAX_LINE_BYTES = 4_000_000  # of JSON Lines
@@ -86,14 +86,23 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
+def parse_json(line: str) -> Any:
+    """One line of JSON Lines. The caller adds the file's name and the line's number to any error."""
+    try:
+        return json.loads(line, object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        raise UserError(f"broken JSON at column {error.pos + 1}: {error.msg} (one whole record a line)") from None
+    except (ValueError, RecursionError) as error:  # a number too long, or brackets too deep
+        raise UserError(f"broken JSON: {error}") from None
+
+
 def json_lines(path: Path) -> Iterator[Row]:
     for number, line in enumerate(lines(path, MAX_LINE_BYTES), 1):
         if line.strip():
             try:
-                fields = json.loads(line, object_pairs_hook=without_repeats)
-            except (ValueError, RecursionError, UserError) as error:
-                cause = getattr(error, "msg", error)
-                raise UserError(f"{path}, line {number}: broken JSON: {cause} (one whole record a line)") from None
+                fields = parse_json(line)
+            except UserError as error:
+                raise UserError(f"{path}, line {number}: {error}") from None
             yield Row(f"{path}, line {number}", fields)
 
 
@@ -171,3 +180,12 @@ def json_records(path: Path) -> Iterator[Row]:
     with path.open("rb") as file:
         is_list = file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
     return json_rows(path) if is_list else json_lines(path)
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """What a run.json holds, unless it is absent or another tool's."""
+    if not path.is_file():
+        return None
+    with blaming(f"{path}: damaged"):
+        record = json.loads(path.read_bytes())
+    return record if isinstance(record, dict) and type(record.get("format")) is int else None

@@ -1,13 +1,18 @@
 """A sheet of examples with their boxes and targets. A look at it is the only way to know that the boxes are right."""
 
+import heapq
+import random
 import textwrap
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 
-from common.examples import objects_in
+from common.console import UserError, progress
+from common.examples import objects_in, read_examples
+from common.files import check_picture, save_picture
 from common.images import open_image
 from data import HAS_ATTRIBUTE, Example
 
@@ -52,7 +57,34 @@ def draw_example(example: Example, folder: Path) -> Image.Image:
 def draw_examples(examples: Sequence[Example], folder: Path) -> Image.Image:
     """The first twelve. Their images' paths start from the folder."""
     sheet = Image.new("RGB", (COLUMNS * CELL, ROWS * CELL), "white")
-    for place, example in enumerate(examples[: COLUMNS * ROWS]):
-        row, column = divmod(place, COLUMNS)
+    for index, example in enumerate(examples[: COLUMNS * ROWS]):
+        row, column = divmod(index, COLUMNS)
         sheet.paste(draw_example(example, folder), (column * CELL, row * CELL))
     return sheet
+
+
+COUNTED = 40  # the most relations that are listed
+
+
+def show(path: Path, out: Path, seed: int) -> str:
+    check_picture(out, "examples")
+    sources, kinds, relations, rng = Counter[str](), Counter[str](), Counter[str](), random.Random(seed)
+
+    def counted() -> Iterator[Example]:
+        for _, example in progress(read_examples(path), "counting"):
+            sources[example.source or "no source"] += 1
+            kinds.update([example.kind] if example.kind else [])
+            relations.update([relation for _, relation, _ in example.targets] or ["(examples with no target)"])
+            yield example
+
+    sample = heapq.nsmallest(COLUMNS * ROWS, counted(), key=lambda _: rng.random())
+    if not sample:
+        raise UserError(f"{path}: the file holds no example")
+    save_picture(draw_examples(sample, path.parent), out, "examples")
+    lines = [f"{sources.total():,} examples", *(f"{n:>9,}  {name}" for name, n in sources.most_common())]
+    if kinds:
+        lines += ["examples, by kind", *(f"{n:>9,}  {name}" for name, n in kinds.most_common())]
+    lines += ["targets, by relation", *(f"{n:>9,}  {name}" for name, n in relations.most_common(COUNTED))]
+    if len(relations) > COUNTED:
+        lines.append(f"and {len(relations) - COUNTED:,} more")
+    return "\n".join([*lines, f"the sheet: {out}"])

@@ -9,46 +9,18 @@ import re
 import string
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common import corpus, hub
-from common.errors import UserError
-from common.examples import BY_LETTER, FORMAT, text_of, with_options
+from ask import Question
+from common import format1, hub
+from common.console import UserError, progress
+from common.examples import BY_LETTER, Corpus, Parser, parse_example, read_examples, text_of, with_options
 from common.files import cache_folder, replacing
-from common.images import ImageFile
-from common.latest import read_record
-from common.links import Links
-from common.progress import progress
+from common.photos import photo_of_each
 from common.records import Row, image_names, items, json_dict, json_lines, json_rows, parquet, table
-from data import Example
-from evaluation.choices import options_in
-from evaluation.words import normalize
-
-
-@dataclass
-class Question:
-    id: str | int  # the benchmark's own
-    where: str
-    text: str
-    answer: str
-    images: list[Path]
-    options: dict[str, str] = field(default_factory=dict)  # by capital letter
-    yes_no: bool = False
-    part: str = ""  # HR-Bench's two files use the same ids
-    unit: str = ""  # shared by questions that are not independent; by default, each has its own
-    subsets: tuple[str, ...] = ()  # that get a figure each; the first is the task, for a mean over tasks
-    groups: dict[str, str] = field(default_factory=dict)  # for each figure that needs a whole group right, its group
-    example: Example | None = None  # for grounding
-    checked: list[ImageFile] | None = None  # its images, if its reader has already decoded them
-
-    def __post_init__(self) -> None:
-        self.unit = self.unit or self.key
-
-    @property
-    def key(self) -> str:
-        return f"{self.part}/{self.id}" if self.part else str(self.id)
+from evaluation.replies import normalize, options_in
 
 
 def choice(
@@ -200,21 +172,18 @@ def is_filled(row: Row, column: str) -> bool:
     return row.get(column) is not None and bool(str(row[column]).strip())
 
 
-def format_of(path: Path) -> int:
+def parser_of(path: Path) -> Parser:
     """A run's held-out examples are read as that run read them."""
-    record = read_record(path.with_name("run.json")) if path.name == "held_out.jsonl" else None
-    return record["format"] if record else FORMAT
+    return format1.parser_for(path.parent) if path.name == "held_out.jsonl" else parse_example
 
 
 def examples(path: Path, images: bool) -> Iterator[Question]:
-    format = format_of(path)
-    checked = corpus.Corpus(path, format) if images else None  # the full check, with boxes against their images
-    listed, links = list(corpus.read_examples(path, format)), Links()
-    names = [[*e.images[:1], *(f"photo {photo}" for photo in e.photos)] for _, e in listed]
-    for of_one_photo in names:  # questions about copies of one photo are not independent
-        links.join(of_one_photo)
-    for i, (line, e) in enumerate(listed):
-        files, unit = [path.parent / name for name in e.images], links.root(names[i][0]) if names[i] else ""
+    checked = Corpus(path, parser_of(path)) if images else None  # the full check, with boxes against their images
+    listed = list(read_examples(path, parser_of(path)))
+    # Questions about one photo are not independent, so it is their unit.
+    units = photo_of_each([[*e.images[:1], *(f"photo {photo}" for photo in e.photos)] for _, e in listed])
+    for i, ((line, e), unit) in enumerate(zip(listed, units, strict=True)):
+        files = [path.parent / name for name in e.images]
         question = Question(e.id, f"{path}, line {line}", e.question, e.answer, files, unit=unit, example=e)
         question.subsets = (e.kind,) if e.kind else ()
         options, answer = options_in(e.question), " ".join(normalize(e.answer))
@@ -266,16 +235,16 @@ def download(name: str) -> Path:
     return hub.fetch(benchmark.hub, failure, repo_type="dataset", allow_patterns=benchmark.download)
 
 
-def read(name: str, place: Path, images: bool) -> list[Question]:
-    return distinct(BENCHMARKS[name].read(place, images), place)
+def read(name: str, path: Path, images: bool) -> list[Question]:
+    return distinct(BENCHMARKS[name].read(path, images), path)
 
 
-def distinct(found: Iterable[Question], place: Path) -> list[Question]:
+def distinct(found: Iterable[Question], path: Path) -> list[Question]:
     """There must be some questions, each with an id of its own."""
     questions: dict[str, Question] = {}
     for question in found:
         if (first := questions.setdefault(question.key, question)) is not question:
             raise UserError(f"{question.where}: the id {question.id!r} is also at {first.where}")
     if not questions:
-        raise UserError(f"{place}: holds no question")
+        raise UserError(f"{path}: holds no question")
     return list(questions.values())

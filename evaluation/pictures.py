@@ -1,8 +1,9 @@
 """The probe as a picture, like the paper's Figure 5: where each latent step looked, and how sure it was."""
 
 import math
+import random
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple
@@ -15,19 +16,23 @@ from PIL import Image
 from scipy.ndimage import binary_erosion
 from scipy.stats import entropy
 
-from ask import MAX_NEW_TOKENS, Images, LatentSteps, Reply, ask, open_images, read_steps
+from ask import MAX_NEW_TOKENS, Answerer, Images, LatentSteps, Prompt, Reply, ask_one, open_images, read_steps
 from backbones.prompt import Prompter
-from common.errors import UserError
-from common.outputs import save_picture
+from common.console import UserError
+from common.files import save_picture
+from common.images import open_image
 from data import Grid
+from evaluation.loop import Condition, PromptPass, can_probe
+from evaluation.scores import Record
 from model import ReGuLaR
 from runs import Run
 
-PROBES = "probes"  # the kind of picture, for common.outputs
+PROBES = "probes"  # the kind of picture, for `save_picture`
 HEIGHT, GAP = 360, 12  # pixels: of each image in a panel, and between two of them
 DARKEST = 0.4  # the brightness left where a step does not look
 ROLES = {"subject": (255, 30, 30), "object": (20, 110, 255)}  # red and blue, as in the paper
 OUTLINE = 7  # pixels
+ON_A_SHEET = 3  # right answers, and as many wrong ones
 TOO_FLAT = 0.1  # a map with less focus than this points at nothing
 
 
@@ -133,9 +138,9 @@ def draw_probe(figure: SubFigure, probe: Probe) -> None:
 def render(rows: Sequence[Sequence[Probe]]) -> Image.Image:
     (width, height), columns = np.max([probe.size for row in rows for probe in row], 0), max(map(len, rows))
     figure = Figure(figsize=(width * columns, height * len(rows)), layout="constrained")
-    for places, row in zip(figure.subfigures(len(rows), columns, squeeze=False, wspace=0.05), rows, strict=True):
-        for place, probe in zip(places, row, strict=False):
-            draw_probe(place, probe)
+    for panels, row in zip(figure.subfigures(len(rows), columns, squeeze=False, wspace=0.05), rows, strict=True):
+        for panel, probe in zip(panels, row, strict=False):
+            draw_probe(panel, probe)
     drawn = BytesIO()
     figure.savefig(drawn, format="png", dpi=90)
     return Image.open(drawn).convert("RGB")
@@ -161,5 +166,27 @@ def probe_picture(
     opened = open_images(images)
     if not (model.regformer and model.T and opened):
         raise UserError("the probe needs an image, latent steps, and a trained ReGFormer: runs.load(NAME, probe=True)")
-    reply = ask(model, prompter, question, opened, max_new_tokens)
+    reply = ask_one(model, prompter, question, opened, max_new_tokens)
     return render([[probe_of(model, prompter, run, question, opened, reply)]])
+
+
+def make_probe(answerer: Answerer, prompt: Prompt, condition: Condition, record: Record) -> Probe:
+    question, steps = prompt.question, None
+    if can_probe(answerer, condition):
+        _, z, v = PromptPass(answerer, [prompt]).generate(condition.latent_steps, max_new_tokens=0)
+        steps = read_steps(answerer.model, answerer.saved.relation_names, z[0], v[0])
+    verdict = "right" if record["right"] else f"WRONG, it is {question.answer}"
+    images = [open_image(path) for path in question.images]
+    return Probe(question.text, f"{record['prediction'].strip()}  ({verdict})", images, prompt.grids, steps)
+
+
+def make_sheet(
+    answerer: Answerer, prompts: Sequence[Prompt], condition: Condition, records: Mapping[str, Record], path: Path
+) -> None:
+    """For `eval.py --sheet`: a few right and a few wrong answers, each with its probe."""
+    rows = []
+    for right in (True, False):
+        alike = [prompt for prompt in prompts if prompt.digests and records[prompt.question.key]["right"] == right]
+        chosen = random.Random(0).sample(alike, min(ON_A_SHEET, len(alike)))
+        rows.append([make_probe(answerer, prompt, condition, records[prompt.question.key]) for prompt in chosen])
+    draw_sheet(rows, path)

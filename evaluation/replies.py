@@ -1,15 +1,16 @@
 """What a reply says, for benchmarks and examples alike. Reading never guesses: an unclear reply is unreadable (None).
 
 A marked answer, such as <answer>B</answer> or \\boxed{B}, counts first, and the rest of the reply is then ignored.
-Otherwise the reply is read as prose. choices.py does that for a question with options.
+Otherwise the reply is read as prose.
 """
 
 import re
+import string
 import unicodedata
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
-from evaluation.choices import DOUBT, after_verdicts, choices_in
-from evaluation.words import normalize
+from data import phrases_in
 
 MARKS = (
     re.compile(r"<answer>(.*?)(?:</answer>|\Z)", re.DOTALL | re.IGNORECASE),
@@ -74,3 +75,199 @@ def read_phrase(reply: str) -> str | None:
 
 def same_answer(reply: str, answer: str) -> bool:
     return normalize(reply) == normalize(answer)
+
+
+# An answer's words, as they are compared
+
+ARTICLES = ("a", "an", "the")
+NUMBER = r"(?:(?<!\w)-)?\d*\.?\d+(?:[.:/]\d+)*\w*"  # -5, 3.5, 1/2, 3:30, 2nd
+SIGN = r"(?<=[^\W\d])(?:#|-(?![\w-]))"  # of C# and O-
+PIECE = re.compile(rf"(?P<number>{NUMBER})|(?P<word>\w+)|(?P<sign>{SIGN})|(?P<other>\S)")
+
+
+def normalize(answer: str) -> list[str]:
+    """Without case, articles and punctuation. What changes the meaning stays: 3.5 is not 35, and C++ is not C."""
+    text = unicodedata.normalize("NFKC", answer).casefold().replace("\N{MINUS SIGN}", "-")
+    text = re.sub("['\N{RIGHT SINGLE QUOTATION MARK}]", "", text)
+    text = re.sub(r"(?<=\d),(?=\d{3}\b)", "", text)  # 1,000
+    pieces = [found[0] for found in PIECE.finditer(text) if not found["other"] or has_meaning(found[0])]
+    # Only before a word is "a" an article. In "vitamin A" and "A+" it is not.
+    following = [*pieces[1:], ""]
+    words = [piece for piece, after in zip(pieces, following, strict=False) if not is_article(piece, after)]
+    return words or text.split()
+
+
+def has_meaning(character: str) -> bool:
+    """Mathematical signs, and the marks that are vowels in scripts such as Devanagari."""
+    return unicodedata.category(character) in ("Sm", "Mn", "Mc")
+
+
+def is_article(word: str, following: str) -> bool:
+    return word in ARTICLES and following[:1].isalnum()
+
+
+# Which options a reply in prose chooses. Each rule gives a set of letters, and the first that gives any decides.
+# One letter is the answer. Several mean that the reply is torn between them, and so unreadable.
+
+Options = Mapping[str, str]  # their texts, by capital letter
+
+DOUBT = re.compile(
+    r"""\b(not|never|neither|nor|none|cannot|unable|impossible|unclear|incorrect|wrong|false|except|unlikely)\b
+      | \b(if|whether|or|less|least|than|instead|without)\b
+      | \bno\b(?![ ]*([^\w ]|$))  # "no dog", but not "No, ..."
+      | n['\u2019]t\b
+      | \?""",
+    re.VERBOSE | re.IGNORECASE,
+)
+VERDICT = re.compile(
+    r"""\b(?:answer|(?:correct|right|best|final)[ ](?:choice|option))\b(?:[ ]is\b|[ ]would[ ]be\b|\s*:)[\s:"'\u201c]*
+      | \b(?:is|be):\s+(?=.*\Z)  # "... the closer point is:", before the last line""",
+    re.VERBOSE | re.IGNORECASE,
+)
+OPENING_LETTER = re.compile(
+    r"""(?i:option[ ]|choice[ ])?
+        (?: [(\[]([A-Za-z])[)\]]               # (B), [b]
+          | ([A-Z])(?:[.,):](?!\w)|(?=/|[ ]*$)) # B. or B, or B alone
+        )""",
+    re.VERBOSE,
+)
+LETTER_AFTER_VERDICT = re.compile(
+    r"""(?i:option[ ]|choice[ ])?
+        (?: ([A-Za-z])\W*$                           # b, with nothing after it
+          | ([B-HJ-Z])(?![\w'-])                     # a capital that is no English word
+          | (A)(?=["\u201d]|[ ](?:or|and|because|since|as)\b)  # A, where it is no article
+        )""",
+    re.VERBOSE,
+)
+FURTHER_LETTER = re.compile(
+    r"""\(([A-Za-z])\)                                  # (A) ... (B)
+      | ^(?:[,/&][ ]?|or[ ]|and[ ])?([A-Z])(?:\W*$|[,.)])  # A, B
+      | \b(?:or|maybe)[ ]([A-Z])\b                      # A, or maybe B""",
+    re.VERBOSE,
+)
+LETTER_IN_SENTENCE = re.compile(
+    r"""\B\(([A-Za-z])\)                                        # (B)
+      | \b(?i:option|choice|choose|select|pick)[ ]([A-Z])\b     # I choose B
+      | ^([A-Z])[ ]is[ ](?:correct|right)\b                     # B is correct
+      | \b(?i:it[ ]is|it['\u2019]s)[ ]([A-Z])\W*$               # It is B.""",
+    re.VERBOSE,
+)
+LONE_CAPITAL = re.compile(r"(?<!^)\bA\b|\b[B-HJ-Z]\b(?![+#])|^A(?= (?:is|or|and)\b)")  # not in "A dog" or "C#"
+SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n+")
+CONCLUSION = re.compile(r"(?i)(so|therefore|thus|hence)\b")
+
+
+def choices_in(reply: str, options: Options) -> set[str]:
+    for rule in (nothing_else, stated, on_the_last_line, opened_with, argued_for):
+        if letters := rule(reply, options):
+            return letters if letters <= options.keys() else set()
+    return set()
+
+
+def nothing_else(reply: str, options: Options) -> set[str]:
+    """The reply is a letter, or an option's text."""
+    if letter := bare_letter(reply, options):
+        return letter
+    for plain in (str.strip, lambda text: text.casefold().strip(" ."), normalize):  # the closest spelling decides
+        spelled = {letter for letter, text in options.items() if text and plain(text) == plain(reply)}
+        if spelled and (plain is not normalize or not opening(reply, options)):  # in "(A) dog", A is no article
+            return spelled
+    return set()
+
+
+def stated(reply: str, options: Options) -> set[str]:
+    """ "The answer is B". The reasons that follow may go through the other options, so only one more line is read."""
+    letters = set[str]()
+    for rest in after_verdicts(reply):
+        first, *later = rest.splitlines()[:2] or [""]
+        if chosen := opening(first, options, after_verdict=True):
+            letters |= chosen.union(*(opening(line, options) for line in later))
+    return letters
+
+
+def on_the_last_line(reply: str, options: Options) -> set[str]:
+    """A letter alone, after the reasoning. Letters alone on several lines are a list."""
+    bare = [bare_letter(line, options) for line in reply.splitlines()]
+    return set().union(*bare) if bare and bare[-1] else set()
+
+
+def opened_with(reply: str, options: Options) -> set[str]:
+    """ "(B) dog, because ...". A reply that goes on to list other options has chosen none."""
+    lines = [opening(line, options) for line in reply.splitlines()]
+    return set().union(*lines) if lines and lines[0] else set()
+
+
+def argued_for(reply: str, options: Options) -> set[str]:
+    """The options that the reply names without any doubt: in its conclusion if it has one, or else anywhere."""
+    sentences = [Sentence.read(text, options) for text in SENTENCE_END.split(reply)]
+    deciding = [sentence for sentence in sentences if CONCLUSION.match(sentence.text) and sentence.named]
+    lettered = [sentence for sentence in sentences if sentence.lettered]
+    if not deciding and lettered and lettered[0] in (sentences[0], sentences[-1]):
+        deciding = lettered
+    deciding = deciding or [sentence for sentence in sentences if sentence.named or sentence.capitals]
+    if not any(sentence.named for sentence in deciding) or any(DOUBT.search(sentence.text) for sentence in deciding):
+        return set()
+    return {letter for sentence in deciding for letter in sentence.named | sentence.capitals}
+
+
+def after_verdicts(reply: str) -> list[str]:
+    return [reply[found.end() :] for found in VERDICT.finditer(reply)]
+
+
+def bare_letter(text: str, options: Options) -> set[str]:
+    found = re.fullmatch(r"[^\w+#]*([A-Za-z])[^\w+#]*", text)  # C++ and C# are no letters
+    return {found[1].upper()} & options.keys() if found else set()
+
+
+def letters_of(pattern: re.Pattern[str], text: str) -> set[str]:
+    return {"".join(groups).upper() for groups in pattern.findall(text)}
+
+
+def opening(line: str, options: Options, after_verdict: bool = False) -> set[str]:
+    """The letter in "(B) red" or "B. red"; with it, those that put it in doubt: "(A) or (B)", "(A) <B's text>"."""
+    line = line.strip()
+    found = OPENING_LETTER.match(line) or (LETTER_AFTER_VERDICT.match(line) if after_verdict else None)
+    letter = "".join(found.groups("")).upper() if found else ""
+    if not found or letter not in options:
+        return set()
+    rest = SENTENCE_END.split(line[found.end() :].lstrip(' .:"'))[0]
+    spelled = {other for other, text in options.items() if text and normalize(rest) == normalize(text)}
+    if letter in spelled:
+        return {letter}
+    if re.match(r"(?i)(is|was|would be)( not\b|n't| wrong| incorrect)", rest):
+        return set(options)
+    return {letter} | spelled | (letters_of(FURTHER_LETTER, rest) & options.keys())
+
+
+class Sentence(NamedTuple):
+    text: str
+    lettered: set[str]  # options named by a letter that can be nothing else: "(B)", "option B"
+    named: set[str]  # those, and the ones named by their text
+    capitals: set[str]  # lone capitals, which may be options
+
+    @classmethod
+    def read(cls, text: str, options: Options) -> "Sentence":
+        lettered = letters_of(LETTER_IN_SENTENCE, text)
+        phrases = {letter: words for letter in options if (words := terms(options[letter])) not in ("A", "I")}
+        named = lettered | phrases_in(terms(text), phrases)
+        return cls(text, lettered, named, options.keys() & LONE_CAPITAL.findall(text))
+
+
+def terms(text: str) -> str:
+    """Words without case and articles, except that a lone capital stays: "Point A" is not "point"."""
+    found: list[str] = []
+    for word in text.split():
+        capital = re.fullmatch(r"[^\w+#]*([A-Z])[^\w+#]*", word)
+        found += [capital[1]] if capital else normalize(word)
+    return " ".join(term for term in found if term not in ARTICLES)
+
+
+def options_in(question: str) -> dict[str, str]:
+    """The options that a question lists, as "(A) cat", "A. cat" or "A) cat", on lines of their own or on one."""
+    for label in (r"(?m)^[ \t]*\(?([A-Za-z])[.):]\s", r"(?<!\S)\(([A-Za-z])\)\s", r"(?<!\S)([A-Z])[.)]\s"):
+        _, *parts = re.split(label, question)
+        letters = "".join(parts[::2]).upper()
+        if len(letters) > 1 and string.ascii_uppercase.startswith(letters):
+            texts = (text.strip().partition("\n")[0].strip() for text in parts[1::2])
+            return dict(zip(letters, texts, strict=True))
+    return {}

@@ -4,11 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from evaluation import intervals
 from evaluation.benchmarks import BENCHMARKS, PAPER
-from evaluation.intervals import Figure
-from evaluation.predictions import compare
-from evaluation.scores import GROUNDING, Score
+from evaluation.scores import GROUNDING, Figure, Score, compare, mean_figure
 
 TRAINED_ON = "examples are NOT HELD OUT, since the model was trained on their photos"
 
@@ -27,7 +24,7 @@ Results = Mapping[Case | None, Mapping[str, Score]]  # by case (None for saved r
 def mean_of(scores: Mapping[str, Score]) -> Figure | None:
     if any(score.partial for score in scores.values()):
         return None
-    return intervals.mean([score.figures["accuracy"] for score in scores.values()])
+    return mean_figure([score.figures["accuracy"] for score in scores.values()])
 
 
 def flat(figures: Mapping[str, Figure]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch import Tensor
 def oracle(
     text_model: Callable[..., Any], prompt: Tensor, reply: Tensor, positions: Tensor, T: int
 ) -> tuple[Tensor, Tensor]:
-    """Takes and returns what LatentLoop does, for prompts without padding. positions is (B, L), or Qwen's (3, B, L)."""
+    """z and the states, as LatentLoop gives them, for prompts without padding. positions is (B, L) or (3, B, L)."""
 
     def states(x: Tensor) -> Tensor:
         later = positions.max() + 1 + torch.arange(x.shape[1] - prompt.shape[1], device=x.device)

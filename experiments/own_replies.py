@@ -16,15 +16,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from common.corpus import Corpus
-from common.errors import run_command
+from ask import Answerer, Question
+from common.console import progress, run_command
+from common.examples import Corpus
+from common.files import writing
 from common.machine import choose_machine
-from common.outputs import writing
-from common.progress import progress
 from config import add_machine_flags
-from evaluation.answering import Answerer
-from evaluation.benchmarks import Question
-from evaluation.prompts import make_prompts
 from runs import SavedModel
 from sources.scene import BRIEFLY
 
@@ -47,10 +44,10 @@ NEW_TOKENS, BATCH_SIZE = 64, 32
 def unanswered(corpus: Corpus, rng: random.Random) -> Iterator[dict[str, Any]]:
     """Two examples for each photo. The one with its question keeps that question's targets."""
     by_photo = defaultdict(list)
-    for place in range(len(corpus)):
-        by_photo[tuple(corpus[place].images)].append(place)
-    for images, places in by_photo.items():
-        example = corpus[rng.choice(places)]
+    for index in range(len(corpus)):
+        by_photo[tuple(corpus[index].images)].append(index)
+    for images, indices in by_photo.items():
+        example = corpus[rng.choice(indices)]
         photo = {"images": [corpus.folder / name for name in images], "photos": example.photos}
         yield photo | {"id": f"open-{example.id}", "question": rng.choice(OPEN_PROMPTS)}
         yield photo | {
@@ -90,7 +87,7 @@ def main() -> None:
     records.sort(key=lambda record: (record["id"].startswith("open-"), record["question"]))
     questions = [Question(r["id"], str(args.file), r["question"], "", r["images"]) for r in records]
     answerer = Answerer(SavedModel(args.model, choose_machine(args.device, args.dtype)), BATCH_SIZE, NEW_TOKENS)
-    replies = answerer.replies(make_prompts(questions, answerer.prompter, latent_steps=0))
+    replies = answerer.replies(questions)
     kept = 0
     with writing([args.out], "replies") as (file,):
         for record, reply in zip(progress(records, "answering"), replies, strict=True):

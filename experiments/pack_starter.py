@@ -11,11 +11,11 @@ from pathlib import Path
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from backbones.backbone import ADAPTER
-from backbones.folders import save_weights
-from common.errors import UserError, run_command
+from backbones.backbone import ADAPTER, save_weights
+from common.console import UserError, run_command
 from common.files import new_folder, without_folder
-from common.photos import Seen, stack
+from common.images import stack
+from common.photos import Seen
 from runs import SavedModel
 
 

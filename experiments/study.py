@@ -1,4 +1,7 @@
-"""The runs of ablate.py: each is scored as it trains, and stopped once it has learned or has had all its steps."""
+"""The runs of ablate.py, and their tables and picture.
+
+Each run is scored as it trains, and is stopped once it has learned or has had all its steps.
+"""
 
 import json
 import math
@@ -10,23 +13,26 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.errors import UserError
+from matplotlib.figure import Figure
+
+from ask import Answerer
+from backbones.backbone import KEPT
+from common.console import UserError
 from common.files import ROOT, replacing, write_json
-from common.latest import KEPT
 from common.machine import Machine
 from common.records import json_lines
 from config import PRESETS
 from evaluation import benchmarks
-from evaluation.answering import Answerer
-from evaluation.predictions import judge
-from evaluation.prompts import make_prompts
+from evaluation.loop import INTERVENTIONS
+from evaluation.scores import judge
 from runs import SavedModel
 from toy import scenes
+from toy.scenes import LONGER_HOPS, SHAPES, TRAINED_HOPS, kind_of
 
 # Each mode has its learning rate tuned. A variant gives one of ReGuLaR's loss weights the paper's value.
 REGULAR, PLAIN, SHORT_FIRST = "ReGuLaR", "plain fine-tuning", "plain fine-tuning, short trails first"
@@ -42,9 +48,9 @@ VARIANTS = {"λ_rel = 1": "--lambda-rel 1", "λ_attn = 0.1": "--lambda-attn 0.1"
 SHORT = [scenes.kind_of(hops) for hops in (0, 1)]
 TOY = PRESETS["toy"]
 ALLOWANCE = 10, 3  # times the steps that ReGuLaR needs: for a baseline on seed 0, and on the other seeds
-TUNING_SHARE = 0.3  # a baseline with latent steps is costly, so its rates are compared this far into their runs
+TUNING_SHARE = 0.3  # a baseline's rates are compared this far into their runs, and the best one goes on
 EVERY = 100  # optimiser steps between scores
-GOAL, LEARNED = 95, 99  # held-out accuracy: the one that runs race to, and the one at which they stop
+GOAL, LEARNED = 95, 98  # held-out accuracy: the one that runs race to, and the one at which they stop
 TRIED_T = (1, 2, 4, 6, 8, 10, 13, 16)
 NEW_TOKENS = 160  # the text baseline takes about 100 for the longest trail
 
@@ -63,10 +69,12 @@ def steps_to_goal(curve: Curve) -> float:
 
 
 def is_over(curve: Curve, steps: int, to_beat: float) -> bool:
-    """A run ends when it has learned, has had its steps, or can no longer reach the goal before step `to_beat`."""
+    """A run ends when it has learned or has had its steps. In tuning, it ends at the goal or at step `to_beat`."""
     last_two, next_step = list(curve.values())[-2:], max(curve, default=0) + EVERY
     has_learned = len(last_two) == 2 and min(last_two) >= LEARNED
-    return has_learned or next_step > steps or to_beat < next_step <= steps_to_goal(curve)
+    if to_beat < math.inf:
+        steps = int(min(steps, to_beat, steps_to_goal(curve)))
+    return has_learned or next_step > steps
 
 
 def rank(curve: Curve) -> tuple[float, float]:
@@ -138,8 +146,7 @@ class Study:
             longest = NEW_TOKENS if saved.config.mode == "text" else 3
             answerer = Answerer(saved, batch_size=256, max_new_tokens=longest, T=T, probe=False)
             questions = benchmarks.read("examples", examples, images=False)
-            replies = answerer.replies(make_prompts(questions, answerer.prompter, answerer.T))
-            pairs = zip(questions, replies, strict=True)
+            pairs = zip(questions, answerer.replies(questions), strict=True)
             return [(q.subsets[0], judge(q, reply.text)["right"], reply.new_tokens) for q, reply in pairs]
 
     def learn(self, trial: Trial, to_beat: float = math.inf) -> Curve:
@@ -184,12 +191,12 @@ class Study:
     def tune(self, name: str, steps: int) -> dict[float, Curve]:
         """On seed 0, double or halve the learning rate until the best has a worse one on each side. Best first."""
         tried: dict[float, Curve] = {}
-        rate, is_costly = TOY["lr"], name != REGULAR and "--mode" not in MODES[name]
-        last_step = round(TUNING_SHARE * steps) if is_costly else steps
+        rate, last_step = TOY["lr"], steps if name == REGULAR else round(TUNING_SHARE * steps)
         while True:
             to_beat = min([last_step, *map(steps_to_goal, tried.values())])
             curve = self.learn(Trial(name, rate, 0, steps), to_beat)
-            tried[rate] = {step: accuracy for step, accuracy in curve.items() if step <= last_step}
+            ended = min(to_beat, steps_to_goal(curve))  # a study that was stopped may have trained this run further
+            tried[rate] = {step: accuracy for step, accuracy in curve.items() if step <= ended}
             ranked = sorted(tried, key=lambda rate: rank(tried[rate]))
             untried = [rate for rate in (ranked[0] / 2, 2 * ranked[0]) if rate not in tried]
             if not untried:
@@ -224,3 +231,93 @@ def by_kind(answers: list[tuple[str, bool, int]]) -> dict[str, dict[str, float]]
         right, tokens = zip(*(answer[1:] for answer in answers if answer[0] == kind), strict=True)
         figures[kind] = {"accuracy": 100 * statistics.fmean(right), "tokens": statistics.fmean(tokens)}
     return figures
+
+
+# The report. A few seeds make too wide an interval to be of use, so each one is shown.
+
+Seed = dict[str, Any]  # Study.score of one run
+Results = dict[str, list[Seed]]  # by mode or variant
+HOPS, TABLED_HOPS = (*TRAINED_HOPS, *LONGER_HOPS), (0, 1, 2, 4, 8, *LONGER_HOPS)
+
+
+def figure_of(seed: Seed, hops: Sequence[int], T: int | None = None, what: str = "accuracy") -> float:
+    """The mean over trails of these lengths. Unless T is given, it is the one that the run trained at."""
+    kinds = seed["by_T"][str(seed["T"] if T is None else T)]
+    return statistics.fmean(kinds[kind_of(length)][what] for length in hops)
+
+
+def each(values: Iterable[float]) -> str:
+    return ", ".join("never" if value == math.inf else f"{value:.0f}" for value in values)
+
+
+def thousands(steps: float) -> float:
+    """Of examples."""
+    return steps * TOY["batch_size"] / 1000
+
+
+def markdown(header: Sequence[object], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def write_tables(results: Results, tuned: Mapping[str, Mapping[float, Curve]], path: Path) -> None:
+    def learning(name: str, seeds: list[Seed]) -> list[str]:
+        needed = each(thousands(steps_to_goal(seed["curve"])) for seed in seeds)
+        seen = each(thousands(max(seed["curve"])) for seed in seeds)
+        tokens = each(figure_of(seed, TRAINED_HOPS[-1:], what="tokens") for seed in seeds)
+        return [name, f"{seeds[0]['trial'].rate:g}", needed, seen, str(seeds[0]["T"]), tokens]
+
+    def by_hops(name: str, seeds: list[Seed], T: int | None = None) -> list[str]:
+        return [name, *(each(figure_of(seed, [length], T) for seed in seeds) for length in TABLED_HOPS)]
+
+    def intervened(name: str, seeds: list[Seed]) -> list[str]:
+        cells = [each(seed["interventions"][how]["accuracy"] for seed in seeds) for how in INTERVENTIONS]
+        recalls = [seed["interventions"]["none"]["triplet_recall"] for seed in seeds]
+        return [name, *cells, "" if None in recalls else each(recalls)]
+
+    def trial(rate: float, curve: Curve) -> str:
+        missed = f"{curve[max(curve)]:.0f}% after {thousands(max(curve)):.0f}"
+        return f"{rate:g}: {each([thousands(steps_to_goal(curve))]) if max(curve.values()) >= GOAL else missed}"
+
+    goal, runs = f"Thousands of examples to {GOAL}%", results.items()
+    with_more_steps = by_hops(f"{REGULAR}, given T = {max(TRIED_T)}", results[REGULAR], max(TRIED_T))
+    tables = [
+        markdown(["", "Rate", goal, "Seen", "T", "Tokens for 8 hops"], (learning(*run) for run in runs)),
+        markdown(["Accuracy", *map(kind_of, TABLED_HOPS)], [*(by_hops(*run) for run in runs), with_more_steps]),
+        markdown(["", *INTERVENTIONS, "triplet_recall"], (intervened(n, s) for n, s in runs if s[0]["T"])),
+        markdown(
+            ["Tuning", f"{goal}, by rate"],
+            ([name, "; ".join(trial(*run) for run in sorted(tried.items()))] for name, tried in tuned.items()),
+        ),
+    ]
+    path.write_text("\n\n".join(tables) + "\n", encoding="utf-8")
+
+
+def draw_picture(results: Results, path: Path) -> None:
+    """Accuracy by the trail's length, and by T. A line is the mean of the seeds, and its band is their range."""
+    figure = Figure(figsize=(11, 4.4), layout="constrained")
+    by_hops, by_T = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
+
+    def draw(axes: Any, xs: Sequence[int], ys: list[list[float]], **style: Any) -> None:
+        axes.plot(xs, list(map(statistics.fmean, ys)), marker="o", markersize=4, **style)
+        axes.fill_between(xs, list(map(min, ys)), list(map(max, ys)), color=style["color"], alpha=0.12, linewidth=0)
+
+    for number, name in enumerate(MODES):
+        seeds, T = results[name], results[name][0]["T"]
+        style = {"color": f"C{number}", "linestyle": "-" if T else "--", "zorder": 9 - number}
+        label = f"{name} (T = {T})" if T else name
+        draw(by_hops, HOPS, [[figure_of(seed, [length]) for seed in seeds] for length in HOPS], label=label, **style)
+        if T:
+            draw(by_T, TRIED_T, [[figure_of(seed, TRAINED_HOPS[1:], t) for seed in seeds] for t in TRIED_T], **style)
+    more = [[figure_of(seed, [length], max(TRIED_T)) for seed in results[REGULAR]] for length in HOPS]
+    draw(by_hops, HOPS, more, label=f"{REGULAR}, given T = {max(TRIED_T)}", color="C0", linestyle=":", zorder=9)
+    by_hops.axvspan(max(TRAINED_HOPS) + 1, max(HOPS) + 1, color="0.93", zorder=0)
+    by_hops.text(statistics.fmean(LONGER_HOPS), 4, "never trained on", ha="center")
+    by_hops.set(
+        xlabel="hops in the trail", ylabel="accuracy, %", xticks=HOPS, xlim=(-0.4, max(HOPS) + 1), ylim=(0, 103)
+    )
+    by_T.set(xlabel="latent steps T when answering, on trails of 1 to 8 hops", xticks=TRIED_T)
+    for axes in (by_hops, by_T):
+        axes.axhline(100 / len(SHAPES), color="black", linewidth=0.7, linestyle=":")
+    by_T.text(max(TRIED_T), 100 / len(SHAPES) - 5, "guessing", ha="right")
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(path, dpi=90)

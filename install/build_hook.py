@@ -28,6 +28,7 @@ class Hook(BuildHookInterface):
         modules = [path.stem for path in scripts + packages]
         files = [*scripts, *root.glob("ds_*.json"), *(path for package in packages for path in package.glob("*.py"))]
         texts = {path.relative_to(root): into_package(path.read_text("utf-8"), modules) for path in files}
+        texts[Path("command.py")] = into_package((root / "install" / "command.py").read_text("utf-8"), modules)
         texts[Path("__init__.py")] = ""
 
         build_data["force_include"][str(root / "starter")] = "regular/starter"

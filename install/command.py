@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-from common.errors import run_command
+from common.console import run_command
 
 COMMANDS = ("train", "infer", "eval", "prepare", "ablate", "bench")
 

@@ -11,10 +11,8 @@ from itertools import chain, combinations, islice, permutations, zip_longest
 from typing import Any, NamedTuple
 
 from data import LOOK_HERE, Object, Triplet
-from sources.options import WHICH_OBJECT
 from sources.scene import SAME_BOX, Scene, area, overlap
-from sources.templates import fits, refer
-from sources.words import UNCOUNTED, alike, indefinite, plural, verb
+from sources.templates import UNCOUNTED, WHICH_OBJECT, alike, fits, indefinite, plural, refer, verb
 
 MOST_OBJECTS = 12  # of one photo to compare; the questions grow with the cube of this
 MOST_COUNTED = 4  # labellers miss some of a larger number
@@ -30,7 +28,7 @@ class Photo(NamedTuple):
     areas: dict[str, float]  # of each object's mask, or else of its box
 
 
-class Question(NamedTuple):
+class Written(NamedTuple):
     kind: str
     text: str
     answer: str
@@ -38,7 +36,7 @@ class Question(NamedTuple):
     family: str = ""
 
 
-Group = list[Question]  # asked together: a pair in both orders, or a yes and a no
+Group = list[Written]  # asked together: a pair in both orders, or a yes and a no
 
 
 def is_left(a: Object, b: Object) -> bool:
@@ -195,7 +193,7 @@ class Questioner:
         """By id, a phrase with none of these words. "The leftmost dog" gives away that it is on the left."""
         return {id: phrase for id, phrase in self.phrases if phrase.split()[1] not in hints}
 
-    def compare(self, how: Comparison, i: str, j: str, phrases: dict[str, str]) -> Question:
+    def compare(self, how: Comparison, i: str, j: str, phrases: dict[str, str]) -> Written:
         a, b = self.objects[i], self.objects[j]
         true, asked = 0 if how.holds(a, b) else 1, self.rng.randrange(2)
         which = WHICH if i in self.alone and j in self.alone else ()
@@ -204,10 +202,10 @@ class Questioner:
         text = fill(wording, a.name, a=phrases[i], b=phrases[j], **words)
         targets = [(i, how.relations[true], j)]
         if wording in which:
-            return Question(how.kind, text, a.name if asked == true else b.name, targets, WHICH_OBJECT)
+            return Written(how.kind, text, a.name if asked == true else b.name, targets, WHICH_OBJECT)
         if wording in how.yes_no:
-            return Question(how.kind, text, "yes" if asked == true else "no", targets)
-        return Question(how.kind, text, how.words[true], targets)
+            return Written(how.kind, text, "yes" if asked == true else "no", targets)
+        return Written(how.kind, text, how.words[true], targets)
 
     def pairs(self, how: Comparison) -> Iterator[Group]:
         phrases = self.named_without(*how.hints)
@@ -226,7 +224,7 @@ class Questioner:
                 text = fill(self.rng.choice(ORDER), answer, a=a, b=b, c=c, place=self.rng.choice(PLACES[place]))
                 pairs = [pair for pair in combinations(named, 2) if row[place] in pair]
                 targets = [(i, "left of" if row.index(i) < row.index(j) else "right of", j) for i, j in pairs]
-                yield [Question("order", text, answer, targets, WHICH_OBJECT)]
+                yield [Written("order", text, answer, targets, WHICH_OBJECT)]
 
     def position(self) -> Iterator[Group]:
         """Three quarters of the box must be in one half of the picture."""
@@ -237,7 +235,7 @@ class Questioner:
                 if not 1 / 4 < in_first < 3 / 4:
                     name, (word, opposite) = self.objects[id].name, self.rng.sample(halves, 2)
                     text = fill(self.rng.choice(POSITION), name, a=phrase, word=word, opposite=opposite)
-                    yield [Question("position", text, halves[0] if in_first > 1 / 2 else halves[1], look_at([id]))]
+                    yield [Written("position", text, halves[0] if in_first > 1 / 2 else halves[1], look_at([id]))]
 
     def can_count(self, name: str, ids: list[str]) -> bool:
         """A crowd of any name may hide some."""
@@ -254,30 +252,32 @@ class Questioner:
         several = {name: ids for name, ids in counted.items() if len(ids) > 1}
         none = {name: list[str]() for name in self.absent[-1:] if counted and self.can_count(name, [])}
         for name, ids in (several or counted | none).items():
-            yield [Question("count", fill(self.rng.choice(COUNT), name), str(len(ids)), look_at(ids))]
+            yield [Written("count", fill(self.rng.choice(COUNT), name), str(len(ids)), look_at(ids))]
 
     def presence(self) -> Iterator[Group]:
         shown = {name: clear for name, ids in self.by_name.items() if (clear := [id for id in ids if id in self.clear])}
         if shown and self.absent:
             (name,) = self.rng.choices(list(shown), [1 / (1 + self.odds[name]) for name in shown])
             largest = sorted(shown[name], key=lambda id: -area(self.objects[id].box))[:MOST_COUNTED]
-            yes = Question("presence", fill(self.rng.choice(PRESENCE), name), "yes", look_at(largest))
-            yield [yes, Question("presence", fill(self.rng.choice(PRESENCE), self.absent[0]), "no", [])]
+            yes = Written("presence", fill(self.rng.choice(PRESENCE), name), "yes", look_at(largest))
+            yield [yes, Written("presence", fill(self.rng.choice(PRESENCE), self.absent[0]), "no", [])]
 
 
 def look_at(ids: list[str]) -> list[Triplet]:
     return [(id, LOOK_HERE, id) for id in ids]
 
 
-def write_questions(photo: Photo, odds: Mapping[str, float], rng: random.Random, most: int) -> list[Question]:
+def write_questions(photo: Photo, odds: Mapping[str, float], rng: random.Random, most: int) -> list[Written]:
     """The kinds take turns. Those that name one object get one turn, since pairs teach the steps more."""
 
     def shuffled(items: Iterable[Any]) -> list[Any]:
         listed = list(items)
         return rng.sample(listed, len(listed))
 
-    ask = Questioner(photo, odds, rng)
-    kinds = [shuffled(ask.pairs(how)) for how in (LEFT_RIGHT, ABOVE_BELOW, SIZE)] + [shuffled(ask.order())]
-    kinds += [shuffled(groups)[:1] for groups in (ask.position(), ask.count(), ask.presence())]
+    questioner = Questioner(photo, odds, rng)
+    kinds = [shuffled(questioner.pairs(how)) for how in (LEFT_RIGHT, ABOVE_BELOW, SIZE)] + [
+        shuffled(questioner.order())
+    ]
+    kinds += [shuffled(groups)[:1] for groups in (questioner.position(), questioner.count(), questioner.presence())]
     groups = chain.from_iterable(zip_longest(*shuffled(kinds), fillvalue=[]))
     return list(islice((question for group in groups for question in shuffled(group)), most))

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from common.console import progress
 from common.examples import objects_in
-from common.progress import progress
 from common.records import json_list
 from data import HAS_ATTRIBUTE, Object, Triplet
 from sources.scene import Asked, Drop, Job, Scene, clip, size_of

@@ -11,10 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
-from common.errors import UserError
+from common.console import UserError, progress
 from common.examples import objects_in
-from common.foreign import COCO_FILES
-from common.progress import progress
 from common.records import Row, json_rows
 from data import Object
 from sources.boxes import Photo, write_questions
@@ -36,6 +34,14 @@ from sources.scene import (
 from sources.templates import SMALLEST
 
 DOWNLOAD = "https://cocodataset.org"
+COCO_FILES = (
+    "annotations/instances*.json",  # COCO and CVAT
+    "*/_annotations.coco.json",  # Roboflow, with its splits or one of them
+    "_annotations.coco.json",
+    "result.json",  # Label Studio
+    "labels.json",  # FiftyOne
+    "*/labels.json",
+)
 
 
 class Annotation(NamedTuple):
@@ -131,7 +137,7 @@ def read_photo(image: Row, path: str, annotations: list[Annotation]) -> Photo:
     return photo
 
 
-def ask(job: Job, name: str, photo: Photo, odds: dict[str, float]) -> Iterator[Asked]:
+def questions_of_photo(job: Job, name: str, photo: Photo, odds: dict[str, float]) -> Iterator[Asked]:
     written = write_questions(photo, odds, random.Random(f"{job.seed} {name}"), job.per_scene)
     if not written:
         raise Drop("a photo with nothing certain to ask", "its objects are crowds, too small, or too alike")
@@ -140,7 +146,7 @@ def ask(job: Job, name: str, photo: Photo, odds: dict[str, float]) -> Iterator[A
         yield Asked(f"{name}-{i}", photo.scene, text, answer, anchors, targets, "template", family, kind=kind)
 
 
-def ask_file(job: Job, file: Path, images: list[tuple[Row, str]], uses: Counter[str]) -> Iterator[Asked]:
+def questions_of_file(job: Job, file: Path, images: list[tuple[Row, str]], uses: Counter[str]) -> Iterator[Asked]:
     """`uses` says how many images, of all the files, have each path."""
     ids = Counter(id_of(image, "id") for image, _ in images)
     sizes = {(str(image.get("width")), str(image.get("height"))) for image, _ in images}
@@ -161,7 +167,9 @@ def ask_file(job: Job, file: Path, images: list[tuple[Row, str]], uses: Counter[
             if uses[path] > 1 and os.path.exists(path):
                 raise Drop("a photo that is listed twice", f"{path}, so its boxes may be another photo's")
             if id in annotations:  # otherwise its bad annotation has been counted
-                yield from ask(job, f"{split_of(file)}-{id}", read_photo(image, path, annotations[id]), odds)
+                yield from questions_of_photo(
+                    job, f"{split_of(file)}-{id}", read_photo(image, path, annotations[id]), odds
+                )
         if could_be_corners and job.counts[f"dropped: {OUTSIDE}"] > outside_before:
             cause = 'a box leaves the image, and every "bbox" looks like [x1, y1, x2, y2]'
             raise UserError(f"{image.where}: {cause}; COCO's format is [x, y, width, height]")
@@ -176,7 +184,7 @@ def questions(job: Job) -> Iterator[Asked]:
         if not job.questions and split_of(file).lower().startswith("test") and file.parent != job.root:
             job.counts[f"left out: the split {split_of(file)}"] += 1
         elif any(os.path.exists(path) for _, path in images):
-            yield from ask_file(job, file, images, uses)
+            yield from questions_of_file(job, file, images, uses)
         else:
             for image, path in images:
                 job.drop(image.where, Drop("no image", f"tried {path}, and the other usual folders under --root"))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from common.progress import progress
+from common.console import progress
 from common.records import json_dict
 from data import HAS_ATTRIBUTE, Object, Triplet, find_anchors, find_targets
 from sources.scene import Asked, Drop, Job, Scene, clip, edges, size_of
@@ -54,7 +54,7 @@ def linked(question: dict[str, Any]) -> set[str]:
     return anchors
 
 
-def ask(id: str, question: dict[str, Any], scene: Scene) -> Asked:
+def convert_question(id: str, question: dict[str, Any], scene: Scene) -> Asked:
     text, answer = question["question"], question["answer"]
     anchors = linked(question)
     if not anchors and not question.get("semantic"):  # a program with no id has found nothing, as in "Is there a dog?"
@@ -74,4 +74,4 @@ def questions(job: Job) -> Iterator[Asked]:
             if question["imageId"] not in packed:
                 size_of(f"{job.root}/images/{question['imageId']}.jpg")  # if the image is the cause, this says so
                 raise Drop("no usable scene graph", f"of the image {question['imageId']}")
-            yield ask(id, question, pickle.loads(packed[question["imageId"]]))
+            yield convert_question(id, question, pickle.loads(packed[question["imageId"]]))

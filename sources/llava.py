@@ -102,7 +102,7 @@ def question_of(turns: list[Turn]) -> str:
     return "\n".join(f"{turn.speaker}: {text}" for turn, text in zip(turns, texts, strict=True))
 
 
-def ask(job: Job, id: str, given: Row) -> Iterator[Asked]:
+def convert_conversation(job: Job, id: str, given: Row) -> Iterator[Asked]:
     known = "conversations", "messages", "system", "system_prompt", *IMAGE_FIELDS, *VERDICTS
     record = fields_of(job, given.where, given, known)
     turns, in_turns = read_turns(job, record)
@@ -138,4 +138,4 @@ def questions(job: Job) -> Iterator[Asked]:
     assert job.questions
     for number, record in enumerate(json_records(job.questions), 1):
         with job.record(record.where):
-            yield from ask(job, f"{job.questions.stem}-{number}", record)
+            yield from convert_conversation(job, f"{job.questions.stem}-{number}", record)

@@ -13,7 +13,7 @@ from pathlib import Path
 from common.records import json_list
 from data import HAS_ATTRIBUTE, Object
 from sources.scene import Asked, Drop, Job, Scene, clip, size_of
-from sources.words import ORDINALS
+from sources.templates import ORDINALS
 
 DOWNLOAD = "https://huggingface.co/datasets/Michael4933/MGrounding-630k"
 PHRASE = re.compile(r"<\|object_ref_start\|>(.*?)<\|object_ref_end\|>", re.DOTALL)
@@ -33,7 +33,7 @@ def images_named(text: str) -> set[int]:
     return {ORDINALS.index(word) if word else int(after or before) - 1 for word, after, before in found}
 
 
-def ask(id: str, images: list[str], asked: str, said: str) -> Asked:
+def convert_turn(id: str, images: list[str], asked: str, said: str) -> Asked:
     phrases, boxes, named = set(PHRASE.findall(asked + said)), BOX.findall(said), images_named(said)
     if len(phrases) != 1 or len(boxes) != 1 or BOX.search(asked):
         raise Drop("not one phrase and one box")
@@ -71,4 +71,4 @@ def questions(job: Job) -> Iterator[Asked]:
             turns = record["conversations"]
             for turn, (asked, said) in enumerate(zip(turns[::2], turns[1::2], strict=False)):
                 with job.record(f"{where}, reply {turn + 1}"):
-                    yield ask(f"{number}-{turn}", images, asked["value"], said["value"])
+                    yield convert_turn(f"{number}-{turn}", images, asked["value"], said["value"])

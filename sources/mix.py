@@ -1,32 +1,31 @@
 """Converted sources to one training set: the paper's proportions, one vocabulary, and no evaluation image."""
 
+import base64
 import json
 import os
 import random
 import string
+import zipfile
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from io import BytesIO
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from common.corpus import read_lines, report
-from common.errors import UserError
-from common.examples import parse_example, with_options
-from common.images import open_image
-from common.links import Links
-from common.outputs import writing
-from common.photos import Album, Group, hold_out, look_alikes, signatures, stack, thumbnail
-from common.progress import progress
-from common.records import json_dict
-from sources.copies import thumbnails_in
-from sources.options import Options
+from common.console import UserError, progress
+from common.examples import parse_example, read_lines, report, with_options
+from common.files import writing
+from common.images import inspect_images, open_image, stack, thumbnail
+from common.photos import Album, groups_of, hold_out, look_alikes, photo_of_each, signatures
+from common.records import items, json_dict, parquet, table
 from sources.scene import BRIEFLY, tidy_relation
+from sources.templates import WrongOptions
 
 Record = dict[str, Any]
 PAPER_SIZE = 351_139
@@ -49,14 +48,15 @@ class Pool:
     """Where each source's examples are in the files, and which ids name one photo."""
 
     def __init__(self, files: Sequence[Path]) -> None:
-        self.files, self.links, self.on_coco = files, Links(), False
-        self.places: dict[str, array[int]] = defaultdict(lambda: array("q"))  # offset * files + the file's number
+        self.files, self.on_coco = files, False
+        self.ids: set[tuple[str, ...]] = set()  # each is some ids of one photo
+        self.positions: dict[str, array[int]] = defaultdict(lambda: array("q"))  # offset * files + the file's number
         for number, path in enumerate(files):
             problems: dict[int, str] = {}
             for _, offset, example in progress(read_lines(path, problems), path.name):
                 source = example.source if example.source in SHARES else str(path)
-                self.places[source].append(offset * len(files) + number)
-                self.links.join(example.photos)
+                self.positions[source].append(offset * len(files) + number)
+                self.ids.add(example.photos)
                 has_coco_id = any(photo.startswith(("coco:", "vg:")) for photo in example.photos)
                 self.on_coco |= example.source in ON_COCO or (example.source in MAYBE_ON_COCO and has_coco_id)
             report(path, problems)
@@ -66,8 +66,8 @@ class Pool:
         with ExitStack() as files:
             opened = [files.enter_context(path.open("rb")) for path in self.files]
             homes = [path.parent.resolve() for path in self.files]
-            for place in np.random.default_rng(seed).permutation(self.places[source]).tolist():
-                offset, number = divmod(place, len(opened))
+            for position in np.random.default_rng(seed).permutation(self.positions[source]).tolist():
+                offset, number = divmod(position, len(opened))
                 opened[number].seek(offset)
                 line = opened[number].readline()
                 record, example = json.loads(line), parse_example(line)
@@ -87,38 +87,38 @@ class Mixer:
                 "Convert VSR and mix it in, with its .evaluation.json beside it, or give --keep-evaluation-images"
             )
         noted = [(photo, path.parent / name if name else None) for path in notes for photo, name in json_dict(path)]
-        self.banned = {self.pool.links.root(photo) for photo, _ in noted}
+        ids = [[photo for photo, _ in noted], *self.pool.ids]
+        linked = photo_of_each(ids)  # so that a test photo is known under the ids of every source
+        self.banned = {id for some, photo in zip(ids, linked, strict=True) if photo == linked[0] for id in some}
         self.excluded = signatures(thumbnails_in([*exclude, *(file for _, file in noted if file)]))
         self.thumbnails: dict[str, np.ndarray] = {}
         self.unfit: dict[str, str] = {}  # why an image is not to be used
         self.taken: set[tuple[str, ...]] = set()  # each example's id, question, answer and images
         self.firsts: dict[str, str] = {}  # for each reason to drop, the first example
 
-    def signatures_of(self, names: Sequence[str]) -> np.ndarray:
-        return signatures(stack(self.thumbnails[name] for name in names))
+    def thumbnails_of(self, names: Sequence[str]) -> np.ndarray:
+        return stack(self.thumbnails[name] for name in names)
 
     def look_at(self, names: Sequence[str]) -> None:
-        def read(name: str) -> None:
-            try:
-                self.thumbnails[name] = thumbnail(open_image(Path(name)))
-            except UserError:
-                self.unfit[name] = "a missing or unreadable image"
-
         new = [name for name in dict.fromkeys(names) if name not in self.thumbnails and name not in self.unfit]
-        with ThreadPoolExecutor() as threads:
-            list(threads.map(read, new))
+        for name, result in zip(new, inspect_images(new), strict=True):
+            if isinstance(result, UserError):
+                self.unfit[name] = "a missing or unreadable image"
+            else:
+                self.thumbnails[name] = result[1]
         good = [name for name in new if name in self.thumbnails]
-        for i, _ in look_alikes(self.signatures_of(good), self.excluded):
+        # A benchmark's image is kept out even if its colours differ, so this is looser than Album.copies_of.
+        for i, _ in look_alikes(signatures(self.thumbnails_of(good)), self.excluded):
             self.unfit[good[i]] = "a copy of an evaluation image"
 
     def reason_to_drop(self, record: Record) -> str | None:
-        if self.banned & set(map(self.pool.links.root, record["photos"])):
+        if self.banned.intersection(record["photos"]):
             return "a photo of VSR's test split"
         return next((self.unfit[name] for name in record["images"] if name in self.unfit), None)
 
     def take(self, source: str, wanted: int, seed: int) -> list[Record]:
         taken, records = list[Record](), self.pool.shuffled(source, seed)
-        with progress(None, source, total=min(wanted, len(self.pool.places[source]))) as bar:
+        with progress(None, source, total=min(wanted, len(self.pool.positions[source]))) as bar:
             while chunk := list(islice(records, min(1024, wanted - len(taken)))):
                 self.look_at([name for record in chunk for name in record["images"]])
                 for record in chunk:
@@ -134,28 +134,23 @@ class Mixer:
 
     def group_by_photo(self, sources: Sequence[Sequence[Record]]) -> None:
         """Give each example one more id in "photos", which all examples of its photo share."""
-        links, earlier = self.pool.links, list[str]()
-        for records in sources:
-            for record in records:
-                links.join([*(record["images"] or [record["question"]]), *record["photos"]])
-            names = list(dict.fromkeys(name for record in records for name in record["images"]))
-            for i, j in look_alikes(self.signatures_of(names), self.signatures_of(earlier)):
-                links.join([names[i], earlier[j]])
-            earlier += names
+        copies, earlier = list[list[str]](), list[str]()
+        for taken in sources:
+            images = list(dict.fromkeys(name for record in taken for name in record["images"]))
+            pairs = Album(self.thumbnails_of(earlier)).copies_of(self.thumbnails_of(images))
+            copies += [[images[i], earlier[j]] for i, j in pairs]
+            earlier += images
+        records = [record for taken in sources for record in taken]
+        names = [[*(record["images"] or [record["question"]]), *record["photos"]] for record in records]
         numbers: dict[str, int] = {}
-        for record in (record for records in sources for record in records):
-            root = links.root(record["images"][0] if record["images"] else record["question"])
-            record["photos"].append(f"mix:{numbers.setdefault(root, len(numbers))}")
+        for record, photo in zip(records, photo_of_each([*names, *copies, *self.pool.ids]), strict=False):
+            record["photos"].append(f"mix:{numbers.setdefault(photo, len(numbers))}")
 
     def hold_out(self, records: Sequence[Record], room: int, rng: random.Random) -> set[int]:
-        """The places of the examples for the second file. Copies of a photo within one source are found here."""
-        numbers, members = {name: i for i, name in enumerate(self.thumbnails)}, defaultdict(list)
-        for place, record in enumerate(records):
-            members[record["photos"][-1]].append(place)
-        groups = [
-            Group(places, sorted({numbers[name] for place in places for name in records[place]["images"]}))
-            for places in members.values()
-        ]
+        """The indices of the examples for the second file. Copies of a photo within one source are found here."""
+        numbers = {name: i for i, name in enumerate(self.thumbnails)}
+        images = [[numbers[name] for name in record["images"]] for record in records]
+        groups = list(groups_of([record["photos"][-1] for record in records], images).values())
         rng.shuffle(groups)
         return hold_out(groups, Album(stack(self.thumbnails.values())), room)
 
@@ -181,7 +176,7 @@ def tidy(record: Record) -> None:
 def make_multiple_choice(records: Sequence[Record], share: float, rng: random.Random) -> int:
     """Only questions that ask for a brief answer are changed. Returns how many were."""
     brief = [record for record in records if record["question"].endswith(BRIEFLY)]
-    options, wanted, made = Options(brief), round(share * len(brief)), 0
+    options, wanted, made = WrongOptions(brief), round(share * len(brief)), 0
     for record in rng.sample(brief, len(brief)):
         if made < wanted and (wrong := options.wrong(record, rng)):
             texts = rng.sample([record["answer"], *wrong], len(wrong) + 1)
@@ -196,7 +191,7 @@ def mix(mixer: Mixer, out: Path, size: int, multiple_choice: float, held_out: in
     """Write `out`, and the held-out examples beside it. Returns the lines of a report."""
     sources, lines, rng = [], [], random.Random(seed)
     # A file that is none of the seven sources is taken in full.
-    own = {name: len(places) for name, places in mixer.pool.places.items() if name not in SHARES}
+    own = {name: len(found) for name, found in mixer.pool.positions.items() if name not in SHARES}
     for source, wanted in (quotas(size) | own).items():
         taken = mixer.take(source, wanted, seed)
         sources.append(taken)
@@ -214,10 +209,10 @@ def mix(mixer: Mixer, out: Path, size: int, multiple_choice: float, held_out: in
 
     home, kept = out.parent.resolve(), held_out_file(out)
     with writing([out, kept], "mix") as (training, testing):
-        for place, record in enumerate(records):
+        for i, record in enumerate(records):
             tidy(record)
             record["images"] = [os.path.relpath(name, home) for name in record["images"]]
-            print(json.dumps(record), file=testing if place in held else training)
+            print(json.dumps(record), file=testing if i in held else training)
     relations = {target[1] for record in records for target in record.get("targets") or ()}
     lines += dropped
     lines.append(f"{lettered:,} are multiple choice; {len(relations):,} relations")
@@ -226,3 +221,46 @@ def mix(mixer: Mixer, out: Path, size: int, multiple_choice: float, held_out: in
 
 def held_out_file(out: Path) -> Path:
     return out.with_name(f"{out.stem}_held_out.jsonl")
+
+
+# The images that --exclude keeps out, from folders and from the tables and archives that benchmarks come in
+
+SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".heic", ".heif", ".avif"}
+
+
+def stored_images(path: Path) -> Iterator[Path | BytesIO]:
+    """The file if it is an image; else those inside it, if it is one of the forms that benchmarks come in."""
+    if path.suffix.lower() in SUFFIXES:
+        yield path
+    elif path.suffix == ".zip":
+        with zipfile.ZipFile(path) as archive:
+            names = (name for name in archive.namelist() if is_picture(Path(name)))
+            yield from (BytesIO(archive.read(name)) for name in names)
+    elif path.suffix in (".tsv", ".parquet"):
+        for row in table(path) if path.suffix == ".tsv" else parquet(path):
+            yield from (BytesIO(cell["bytes"]) for cell in row.values() if isinstance(cell, dict) and cell.get("bytes"))
+            if isinstance(row.get("image"), str) and len(row["image"]) > 64:
+                yield from (BytesIO(base64.b64decode(text)) for text in items(row, "image"))
+
+
+def is_picture(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and not path.name.startswith("._")
+
+
+def thumbnails_in(folders: Sequence[Path]) -> np.ndarray:
+    """Of every image in these files and under these folders. An unreadable one is an error: its copies would get in."""
+    found: list[np.ndarray] = []
+    with ThreadPoolExecutor(4) as pool, progress(None, "reading images to exclude") as bar:
+        for folder in folders:
+            before, paths = len(found), sorted(folder.rglob("*")) if folder.is_dir() else [folder]
+            for path in (path for path in paths if path.is_file() and not path.name.startswith("._")):
+                try:
+                    images = stored_images(path)
+                    while chunk := list(islice(images, 8)):
+                        found += pool.map(lambda source: thumbnail(open_image(source)), chunk)
+                        bar.update(len(chunk))
+                except (UserError, ValueError, zipfile.BadZipFile) as error:
+                    raise UserError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
+            if len(found) == before:
+                raise UserError(f"{folder}: holds no image to exclude")
+    return stack(found)

@@ -3,12 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from common.errors import UserError
-from common.progress import progress
+from common.console import UserError, progress
 from common.records import cells
 from data import Object
 from sources.scene import SAME_BOX, Job, Scene, clip, edges, overlap, size_of, tidy_name, tidy_relation
-from sources.words import PEOPLE
+from sources.templates import PEOPLE
 
 DOWNLOAD = "https://storage.googleapis.com/openimages/web/download_v6.html"
 HEADER = "ImageID,LabelName1,LabelName2,XMin1,XMax1,YMin1,YMax1,XMin2,XMax2,YMin2,YMax2,RelationshipLabel"

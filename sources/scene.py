@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from common.errors import UserError
-from common.images import as_shown, open_image, stored_image, turn_of
+from common.console import UserError
+from common.images import QUARTER_TURNS, as_shown, open_image, stored_image, turn_of
 from common.records import Row
 from data import Object, Triplet
 
@@ -25,7 +25,6 @@ PER_SCENE = 6
 # A text has at most one token a byte. With 16 images, this many fit the shortest context, SmolVLM's 8,192 tokens.
 MAX_TEXT_BYTES = 6000
 SAME_BOX = 0.85  # the intersection over union from which two boxes are of one object
-QUARTER_TURNS = {Image.Transpose[name] for name in ("ROTATE_90", "ROTATE_270", "TRANSPOSE", "TRANSVERSE")}
 SAME_RELATION = {
     "on top of": "on",
     "atop": "on",

@@ -1,14 +1,84 @@
-"""Questions from a scene graph, with no model. Each asks only what has exactly one answer in the graph."""
+"""Writing questions about a scene graph with no model, and wrong options for them."""
 
 import math
 import random
-from collections.abc import Iterator
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import Any
 
 from common.examples import objects_in
 from data import HAS_ATTRIBUTE, Triplet, named, stems
 from sources.scene import PER_SCENE, Asked, Scene, area, measure, tidy_relation
-from sources.words import COLORS, MATERIALS, PEOPLE, PREPOSITIONS, SPELLINGS, verb
+
+# The little English that this needs
+
+COLORS = {"black", "blue", "brown", "cyan", "gray", "green", "orange", "pink", "purple", "red", "white", "yellow"}
+MATERIALS = {"brick", "concrete", "glass", "leather", "metal", "paper", "plastic", "rubber", "stone", "textile", "wood"}
+PEOPLE = {"person", "people", "man", "men", "woman", "women", "boy", "girl", "child", "kid", "guy", "lady", "player"}
+ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth")
+NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
+PREPOSITIONS = {"on", "in", "at", "under", "above", "below", "over", "behind", "next to", "in front of", "around"}
+
+# Words that one picture could fairly be given, so that neither is a wrong option for the other.
+ALIKE = (
+    PEOPLE,
+    {"gray", "grey", "silver"},
+    {"brown", "tan", "beige"},
+    {"yellow", "gold", "blond"},
+    {"blue", "cyan"},
+    {"sofa", "couch"},
+    {"bike", "bicycle", "motorcycle"},
+    {"table", "desk"},
+    {"cup", "mug", "glass"},
+    {"street", "road", "pavement", "sidewalk"},
+    {"hat", "cap"},
+    {"jacket", "coat"},
+    {"sea", "ocean", "water"},
+    {"grass", "field", "ground"},
+    {"tv", "television"},
+    {"plane", "airplane"},
+    {"car", "truck", "van"},
+    {"bag", "handbag", "backpack", "suitcase"},
+)
+SPELLINGS = {"grey": "gray", "wooden": "wood", "metallic": "metal"}
+PLURALS = {
+    **{word: word for word in ("sheep", "fish", "deer", "people", "men", "women", "children")},
+    **{"person": "people", "man": "men", "woman": "women", "child": "children", "foot": "feet", "tooth": "teeth"},
+    **{"mouse": "mice", "knife": "knives", "leaf": "leaves", "shelf": "shelves", "tomato": "tomatoes"},
+}
+UNCOUNTED = {"skis", "scissors", "glasses", "pants", "shoes", "gloves", "broccoli"}  # one box may hold a pair or a heap
+
+
+def verb(name: str) -> str:
+    is_plural = name.endswith("s") and not name.endswith(("ss", "us")) or name in ("people", "men", "women")
+    return "are" if is_plural else "is"
+
+
+def plural(name: str) -> str:
+    *start, last = name.split()
+    if last in PLURALS or verb(last) == "are":
+        return " ".join([*start, PLURALS.get(last, last)])
+    if re.search("[^aeiou]y$", name):
+        return f"{name[:-1]}ies"
+    return f"{name}es" if name.endswith(("s", "x", "ch", "sh")) else f"{name}s"
+
+
+def indefinite(name: str) -> str:
+    """ "a cup", "an apple" or "any skis"."""
+    if verb(name) == "are" or name in UNCOUNTED:
+        return f"any {name}"
+    return f"an {name}" if name[0] in "aeiou" else f"a {name}"
+
+
+def alike(a: str, b: str) -> bool:
+    first, second = ({word.removesuffix("s") for word in text.lower().split()} - {"a", "an", "the"} for text in (a, b))
+    groups = ({word.removesuffix("s") for word in group} for group in ALIKE)
+    return bool(first & second) or any(first & group and second & group for group in groups)
+
+
+# Questions. Each asks only what has exactly one answer in the graph.
 
 SMALLEST = 1 / 400  # of the image's area; a smaller object is rarely the only one of its kind, or easy to see
 LOOKS = (("color", COLORS, "What color {} {}?"), ("material", MATERIALS, "What {} {} made of?"))
@@ -101,3 +171,79 @@ def write_questions(scene: Scene, seed: int, most: int = PER_SCENE) -> list[Aske
         anchors = set(objects_in(targets))
         asked.append(Asked(f"{scene.id}-t{i}", scene, question, answer, anchors, targets, "template", family))
     return asked
+
+
+# Wrong options, so that a question can be asked as multiple choice
+
+OPTIONS = 4
+WHICH_OBJECT = "which object"  # the family of questions that choose among their own objects
+CLOSED = (
+    {"yes", "no"},
+    {"left", "right"},
+    {"top", "bottom"},
+    {"above", "below"},
+    {"large", "small"},
+    {"larger", "smaller"},
+    {"cube", "sphere", "cylinder"},
+    COLORS,
+    MATERIALS,
+)
+CLEVR_COLORS = {"gray", "red", "blue", "green", "brown", "purple", "cyan", "yellow"}
+
+
+def family_of(record: dict[str, Any]) -> str:
+    return f"{record.get('source')} {record.get('family') or ' '.join(record['question'].lower().split()[:4])}"
+
+
+class WrongOptions:
+    """Wrong options are of the answer's own sort: from its closed class, or else answers to questions like it.
+
+    They are drawn as often as they are right, so that a common answer is no likelier to be the right option.
+    """
+
+    def __init__(self, records: Iterable[dict[str, Any]]) -> None:
+        self.families: dict[str, Counter[str]] = defaultdict(Counter)
+        self.answers: Counter[str] = Counter()
+        for record in records:
+            self.answers[record["answer"]] += 1
+            if not any(record["answer"] in words for words in CLOSED):
+                self.families[family_of(record)][record["answer"]] += 1
+
+    def pool(self, record: dict[str, Any], rng: random.Random) -> list[str]:
+        """Candidates, with repeats."""
+        answer, question = record["answer"], record["question"].splitlines()[0]
+        if record.get("family") == WHICH_OBJECT:
+            return [thing["name"] for thing in record["objects"]]
+        if re.fullmatch(rf"the ({'|'.join(ORDINALS)}) image", answer):
+            return [f"the {word} image" for word in ORDINALS[: len(record["images"])]]
+        if answer.isdecimal() and len(answer) < 5 or answer in NUMBERS:
+            number = NUMBERS.index(answer) if answer in NUMBERS else int(answer)
+            first = max(0, number - rng.randrange(OPTIONS))  # consecutive numbers, with the answer in any place
+            return [
+                NUMBERS[n] if answer in NUMBERS and n < len(NUMBERS) else str(n) for n in range(first, first + OPTIONS)
+            ]
+        words = next((words for words in CLOSED if answer in words), None)
+        if record.get("family") == "clevr":
+            if words is COLORS:
+                words = CLEVR_COLORS
+            elif words is MATERIALS:
+                words = {"rubber", "metal"}
+        counts = {word: self.answers[word] + 1 for word in sorted(words)} if words else self.families[family_of(record)]
+        if " or " in question and named([answer], question):  # it brings its own options
+            after = question.rpartition(" or ")
+            return sorted(named(counts, " ".join([*after[0].split()[-2:], *after[2].split()[:3]])))
+        drawn = rng.choices(list(counts), list(counts.values()), k=10 * OPTIONS)
+        if words:
+            return drawn + rng.sample(list(counts), len(counts))
+        return [option for option in drawn if not named([option], question)]
+
+    def wrong(self, record: dict[str, Any], rng: random.Random) -> list[str]:
+        """Up to three; none if nothing plausible is known. None is true of an object in the example."""
+        answer, chosen = record["answer"], list[str]()
+        true = {word for o in record.get("objects") or () for word in (o["name"], *(o.get("attributes") or ()))}
+        exact = answer.endswith(" image") or record.get("family") in ("clevr", WHICH_OBJECT)
+        for option in dict.fromkeys(self.pool(record, rng)):
+            fair = exact or not (option in true or any(alike(option, other) for other in (answer, *chosen)))
+            if option != answer and fair and len(chosen) < OPTIONS - 1:
+                chosen.append(option)
+        return chosen

@@ -14,7 +14,7 @@ FILES = ("viscot_dataset/*_cot_train.jsonl", "metadata/*_cot_train.jsonl", "*_co
 BRIEF = 3  # words; a longer answer is not asked for as "a single word or phrase"
 
 
-def ask(job: Job, id: str, row: Row) -> Asked:
+def convert_question(job: Job, id: str, row: Row) -> Asked:
     part = str(row.get("dataset")).strip().lower().replace("textcap", "textvqa")  # the two share their photos
     folders = [job.root / folder for folder in (f"cot/{part}", f"cot_image_data/{part}", f"{part}/images")]
     # If its part has a folder, a photo of that name directly under the root is some other photo.
@@ -38,4 +38,4 @@ def questions(job: Job) -> Iterator[Asked]:
     for file in [job.questions] if job.questions else job.find(*FILES):
         for number, row in enumerate(json_records(file), 1):
             with job.record(row.where):
-                yield ask(job, f"{file.stem}-{number}", row)
+                yield convert_question(job, f"{file.stem}-{number}", row)

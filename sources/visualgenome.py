@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from common.progress import progress
+from common.console import progress
 from common.records import json_list
 from data import Object, find_anchors, find_targets
 from sources.scene import Asked, Drop, Job, Scene, clip, edges, size_of, tidy_name, tidy_relation

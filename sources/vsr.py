@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from common.progress import progress
+from common.console import progress
 from common.records import json_lines, json_list, lines
 from data import Object
 from sources.scene import Asked, Drop, Job, Scene, clip, size_of, tidy_relation
@@ -19,8 +19,8 @@ DOWNLOAD = "https://github.com/cambridgeltl/visual-spatial-reasoning and https:/
 
 
 def locate(job: Job, name: str) -> Path | None:
-    places = (job.root / folder / name for folder in ("images", "train2017", "val2017"))
-    return next((path for path in places if path.exists()), None)
+    paths = (job.root / folder / name for folder in ("images", "train2017", "val2017"))
+    return next((path for path in paths if path.exists()), None)
 
 
 def coco_boxes(job: Job, wanted: set[str]) -> dict[tuple[int, str], list[list[float]]]:
@@ -37,7 +37,7 @@ def coco_boxes(job: Job, wanted: set[str]) -> dict[tuple[int, str], list[list[fl
     return boxes
 
 
-def ask(job: Job, id: str, row: dict[str, Any], boxes: dict[tuple[int, str], list[list[float]]]) -> Asked:
+def convert_caption(job: Job, id: str, row: dict[str, Any], boxes: dict[tuple[int, str], list[list[float]]]) -> Asked:
     number, answer = int(Path(row["image"]).stem), {0: "no", 1: "yes"}[row["label"]]
     if f"coco:{number}" in job.evaluation:
         raise Drop("its photo is in a test split")
@@ -73,4 +73,4 @@ def questions(job: Job) -> Iterator[Asked]:
     boxes = coco_boxes(job, {stem for stem, _ in rows.values()})
     for id, (_, row) in rows.items():
         with job.record(f"the caption {id}"):
-            yield ask(job, id, row, boxes)
+            yield convert_caption(job, id, row, boxes)

@@ -20,7 +20,7 @@ from typing import Any
 
 import openai
 
-from common.errors import UserError
+from common.console import UserError
 from common.examples import objects_in
 from common.files import drop_torn_line
 from common.images import open_image

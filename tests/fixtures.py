@@ -3,6 +3,7 @@
 import gc
 import json
 import random
+import re
 import resource
 import shutil
 import signal
@@ -18,13 +19,14 @@ import transformers.dynamic_module_utils
 from huggingface_hub.constants import HF_HOME
 from PIL import Image
 from safetensors.torch import load_file
+from torch.nn.modules.module import register_module_forward_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import train
 from backbones.backbone import Backbone, load_stock
 from backbones.prompt import Prompter
-from common.corpus import Corpus
-from common.photos import Seen
-from common.split import held_out_examples
+from common.examples import Corpus
+from common.photos import Seen, held_out_examples
 from config import flag, make_config
 from data import HAS_ATTRIBUTE
 from model import ReGuLaR
@@ -183,7 +185,7 @@ def base(request):
 
 
 def split(corpus):
-    """The places of the examples that train.py would train on, and of those that it would hold out."""
+    """The indices of the examples that train.py would train on, and of those that it would hold out."""
     held = held_out_examples(corpus, 500, Seen())
     return [place for place in range(len(corpus)) if place not in held], held
 
@@ -210,16 +212,34 @@ def put_on_hub(folder, name, hub):
 
 def train_until(step, *flags):
     """Train, and press Ctrl-C during this step."""
-    schedule = train.schedule
 
-    def interrupt(now, *rest):
-        if now == step:
+    def interrupt(optimizer, *_):
+        if max(int(state["step"]) for state in optimizer.state.values() if state) == step:
             signal.raise_signal(signal.SIGINT)
-        return schedule(now, *rest)
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match=f"saved at step {step}"):
-        patch.setattr(train, "schedule", interrupt)
+    with register_optimizer_step_post_hook(interrupt), pytest.raises(SystemExit, match=f"saved at step {step}"):
         call(train, *flags)
+
+
+@contextmanager
+def calls_of(class_name):
+    """The arguments and the result of every call of a torch module whose class's name fits this pattern."""
+    calls = []
+
+    def note(module, arguments, result):
+        if re.fullmatch(class_name, type(module).__name__):
+            calls.append((arguments, result))
+
+    with register_module_forward_hook(note):
+        yield calls
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """The image files that Pillow has opened."""
+    paths, open_file = [], Image.open
+    monkeypatch.setattr(Image, "open", lambda path: (paths.append(path), open_file(path))[1])
+    return paths
 
 
 @contextmanager

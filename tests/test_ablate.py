@@ -7,10 +7,10 @@ import pytest
 
 import ablate
 import eval as evaluate
-from common.errors import UserError
+from common.console import UserError
 from common.machine import choose_machine
-from evaluation.interventions import INTERVENTIONS
-from experiments import ablation_report, study
+from evaluation.loop import INTERVENTIONS
+from experiments import study
 from tests.launching import call
 from toy.scenes import kind_of
 
@@ -31,7 +31,8 @@ def curve_of(*scores):
         ([33] * 30, math.inf, True),
         ([33] * 3, 400, False),
         ([33] * 4, 400, True),
-        ([33, 33, 33, 96], 400, False),
+        ([33, 96], 400, True),
+        ([33, 96], math.inf, False),
     ],
 )
 def test_when_a_run_ends(scores, to_beat, is_over):
@@ -67,8 +68,8 @@ def seed(curve, score):
 def test_the_report_by_hand(tmp_path):
     results = dict.fromkeys(study.MODES, [seed(curve_of(50, 95, 99), 80), seed(curve_of(9, 94, 70), 60)])
     tuned = dict.fromkeys(study.MODES, {0.001: curve_of(50, 95), 0.002: curve_of(40, 30)})
-    ablation_report.write_tables(results, tuned, tmp_path / "tables.md")
-    ablation_report.draw_picture(results, tmp_path / "picture.png")
+    study.write_tables(results, tuned, tmp_path / "tables.md")
+    study.draw_picture(results, tmp_path / "picture.png")
     assert {
         "| ReGuLaR | 0.001 | 6, never | 10, 10 | 16 | 24, 24 |",  # 200 and 300 steps of 32 examples
         "| ReGuLaR | 80, 60 | 79, 59 | 78, 58 | 76, 56 | 72, 52 | 70, 50 | 68, 48 |",

@@ -12,16 +12,15 @@ import eval as evaluate
 import infer
 import runs
 import train
-from common.errors import UserError
-from config import make_config
+from common.console import UserError
+from common.variants import cheapest, match
+from config import PRESETS, make_config
 from data import NO_TARGET, choose
 from losses import attention_loss, relation_loss
-from model import LatentLoop
-from tests.fixtures import make_loader, make_model, tiny_flags
+from tests.fixtures import calls_of, make_loader, make_model, tiny_flags
 from tests.launching import (
     call,
 )
-from variants.matching import cheapest, match
 
 
 def test_ordered_goes_through_the_targets_and_starts_over():
@@ -68,20 +67,19 @@ def test_t_is_drawn_from_the_seed_and_the_step_alone(qwen, examples):
     assert (min(drawn()), Counter(drawn()).most_common(1)[0][0], max(drawn())) == (1, 4, 16)
 
 
-def test_training_takes_the_drawn_t_but_validation_and_answering_do_not(qwen, examples, tmp_path, monkeypatch):
-    taken, forward = [], LatentLoop.forward
-    monkeypatch.setattr(LatentLoop, "forward", lambda *given: (taken.append(given[-1]), forward(*given))[1])
-    call(
-        train, *tiny_flags(qwen, examples), "--vary-latent-steps", "--latent-steps", 7, "--steps", 6, "--out", tmp_path
-    )
+def test_training_takes_the_drawn_t_but_validation_and_answering_do_not(qwen, examples, tmp_path):
+    flags = *tiny_flags(qwen, examples), "--vary-latent-steps", "--latent-steps", 7, "--steps", 6, "--out", tmp_path
+    with calls_of("ReGuLaR") as calls:
+        call(train, *flags)
+    taken = [output.z.shape[1] for _, output in calls]
     drawn = list(map(make_loader(qwen, examples, vary_latent_steps=True).latent_steps_of, range(1, 7)))
     assert taken == [*drawn, 7] and len(set(drawn)) > 2 and runs.load(str(tmp_path))[0].T == 7
 
 
-def test_only_the_toy_varies_t_and_only_with_latent_steps():
-    settings = [{"preset": "toy"}, {"preset": "toy", "mode": "sft"}, {"preset": "small"}, {}]
-    assert [make_config(given).vary_latent_steps for given in settings] == [True, False, False, False]
-    assert not make_config({}, earlier=make_config({"preset": "toy", "vary_latent_steps": False})).vary_latent_steps
+def test_t_varies_only_if_asked_and_only_with_latent_steps():
+    assert not any(make_config({"preset": name}).vary_latent_steps for name in PRESETS)
+    earlier = make_config({"preset": "toy", "vary_latent_steps": True})
+    assert [make_config(given, earlier).vary_latent_steps for given in ({}, {"mode": "sft"})] == [True, False]
     with pytest.raises(UserError, match="no --vary-latent-steps"):
         make_config({"mode": "text", "vary_latent_steps": True})
 

@@ -1,19 +1,22 @@
 """That the benchmarks measure what they say. No time is asserted."""
 
 import json
+import random
 
 import pytest
 import torch
 
 import bench
-from experiments import host, speed
+from backbones.prompt import Prompter
 from experiments.workload import Oracle, Ours, random_batch, random_model, random_regformer
+from tests.fixtures import make_model, photo
 from tests.launching import (
     ROOT,
     call,
     finish,
     fork,
 )
+from training.loader import pack
 
 
 def test_the_timed_step_and_the_timed_oracle_do_the_same_work():
@@ -33,12 +36,12 @@ def test_peak_memory_by_hand():
         torch.zeros(2**20)
         return kept
 
-    assert speed.extra_bytes(job) == pytest.approx(4 * 3 * 2**20, rel=1e-3)
+    assert bench.extra_bytes(job) == pytest.approx(4 * 3 * 2**20, rel=1e-3)
 
 
 def test_a_ratio_and_its_spread_by_hand():
     # The ratios are 1, 2 and 4, so their logarithms have a mean and a deviation of ln 2; t(2) is 4.303.
-    _, ratio, spread = speed.summarize([3, 2, 20], [3, 1, 5])
+    _, ratio, spread = bench.summarize([3, 2, 20], [3, 1, 5])
     assert (ratio, 1 + spread) == pytest.approx((2, 2 ** (4.303 / 3**0.5)), rel=1e-3)
 
 
@@ -53,17 +56,29 @@ def test_bench_reports_every_ratio(capsys):
 
 @pytest.mark.slow
 def test_zero_3_gathers_no_more_than_for_plain_fine_tuning():
-    out, _ = finish(fork("bench.py", "gather", "--config", ROOT / "ds_zero3.json", ranks=2, config=None))
-    report = json.loads(next(line for line in out.splitlines() if line.startswith("{")))
-    print(report)
-    assert 1 <= report["step"] <= report["sft"]
+    out, _ = finish(fork("tests/count_gathered.py", ranks=2, config=None, cwd=ROOT))
+    plain, ours = json.loads(next(line for line in out.splitlines() if line.startswith("[")))
+    print(f"model sizes gathered: {ours}, and {plain} for plain fine-tuning")
+    assert 1 <= ours <= plain
 
 
-def test_the_ranks_are_evenly_loaded():
-    assert host.imbalance(longest=8242, spread=0) <= 1.15 < host.imbalance(longest=17_000, spread=0)
+@pytest.mark.parametrize(("longest", "least", "most"), [(8242, 1.07, 1.09), (17_000, 1.15, 4)])
+def test_four_ranks_are_evenly_loaded_if_images_are_scaled_down(longest, least, most):
+    """The slowest rank's tokens, padding included, over an even share. The others wait for it at each micro-batch."""
+    rng, slowest, even = random.Random(0), 0, 0
+    for _ in range(1000):
+        lengths = rng.choices([longest, 1000, 400], [0.014, 0.14, 0.846], k=64)
+        tokens = [len(group) * max((lengths[i] for i in group), default=0) for group in pack(lengths, 10_000, 4)]
+        slowest += sum(max(tokens[first : first + 4]) for first in range(0, len(tokens), 4))
+        even += sum(lengths) / 4
+    assert least < slowest / even < most
 
 
-@pytest.mark.slow
-def test_the_host_benchmark_counts_the_towers_calls(capsys):
-    call(bench, "host")
-    assert "16 photos: 116; the stock tower makes 13,504" in capsys.readouterr().out
+def test_the_tower_makes_no_more_attention_calls_for_more_photos(qwen):
+    tower, prompter = make_model(qwen, T=0).tower, Prompter(qwen, "sft", 128, 8192)
+    tower.encoder.fullatt_block_indexes, counts = [], []  # so that its one layer attends within windows
+    for photos in (1, 16):
+        with torch.profiler.profile() as profile:
+            tower([prompter.pixels(photo(0, (640, 480)))] * photos)
+        counts.append(sum(event.name == "aten::scaled_dot_product_attention" for event in profile.events()))
+    assert counts == [4, 4]  # one for each size of window: whole, or cut by the right edge, the lower one or both

@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 import eval as evaluate
-from common.errors import UserError
+from common.console import UserError
 from evaluation import benchmarks
 from tests.fixtures import SHARED, needs_samples, read_lines, write_lines
 from tests.launching import (

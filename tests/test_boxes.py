@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 import pytest
 
 import prepare
-from sources.words import indefinite, plural
+from sources.templates import indefinite, plural
 from tests.fixtures import SHARED, needs_samples, read_lines
 from tests.launching import call
 from tests.test_own_data import edit, write_coco

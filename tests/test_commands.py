@@ -10,7 +10,7 @@ from PIL import ExifTags, Image
 import infer
 import runs
 from ask import ask_one
-from common.errors import UserError
+from common.console import UserError
 from tests.fixtures import photo, read_lines, write_lines
 from tests.launching import (
     call,

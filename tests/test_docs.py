@@ -5,6 +5,7 @@ import pkgutil
 import re
 import shlex
 import shutil
+import tomllib
 
 import pytest
 
@@ -29,7 +30,7 @@ FILE_TYPES = (
     ".csv",
     ".md",
 )
-OF_LMMS_EVAL = {"--model_args", "--tasks", "--batch_size", "--include_path", "--log_samples", "--output_path"}
+OF_LMMS_EVAL = {"--model_args", "--tasks"}
 OF_OTHERS = OF_LMMS_EVAL | {"--logdir"}
 VARIABLES = {"reply", "steps"}  # of the example in Python; any other dotted name must be importable
 OF_LAUNCHERS = {
@@ -97,3 +98,12 @@ def test_the_use_from_python(run, examples, tmp_path, monkeypatch):
     assert names["picture"].width > 500
     assert isinstance(names["reply"].answer, str) and len(code.strip().replace("\n\n", "\n").splitlines()) == 5
     assert names["steps"].alpha.sum(-1).tolist() == [pytest.approx([1] * 4)] * 2
+
+
+def test_the_manual_is_short():
+    assert sum(len(page.read_text().splitlines()) for page in ROOT.glob("docs/*.md")) <= 850
+
+
+def test_the_version_is_the_changelogs_latest():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert re.search(r"(?m)^## (\S+)", (ROOT / "CHANGELOG.md").read_text())[1] == version

@@ -12,7 +12,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import runs
 import train
-from common.errors import UserError
+from common.console import UserError
 from tests.fixtures import edited_code, make_loader, make_model, metrics_of, read_lines, tiny_flags, train_until
 from tests.launching import ROOT, call, finish, fork, interrupt
 from tests.test_export import assert_same, load, stock_replies
@@ -24,13 +24,13 @@ LOGITS = "self.lm_head(states[batch.is_answer])"
 
 OWN_STEPS = """
 import sys, runs
-from evaluation.answering import Answerer
+from ask import Answerer, make_prompts
 from evaluation.benchmarks import read
-from evaluation.prompts import make_prompts
+from evaluation.loop import PromptPass
 from pathlib import Path
 
 answerer = Answerer(runs.SavedModel(sys.argv[1]), 8, 6)
-prompts = answerer.read(make_prompts(read("examples", Path(sys.argv[2]), images=True)[:4], answerer.prompter, 4))
+prompts = PromptPass(answerer, make_prompts(read("examples", Path(sys.argv[2]), images=True)[:4], answerer.prompter, 4))
 logits = []
 answerer.model.lm_head.register_forward_hook(lambda *call: logits.append(call[-1]))
 own = prompts.generate(4, 1).z

@@ -17,19 +17,13 @@ import infer
 import prepare
 import runs
 import train
-from ask import ask_one
-from backbones.decoder import Decoder
-from common.errors import UserError
+from ask import Answerer, Question, ask_one, make_prompts
+from common.console import UserError
 from data import Example, Object
-from evaluation.answering import Answerer
-from evaluation.benchmarks import Question, read
-from evaluation.grounding import grounding, triplets_found, truth_of
-from evaluation.intervals import difference
-from evaluation.interventions import INTERVENTIONS, Condition, Latents, find_donors
-from evaluation.predictions import judge
-from evaluation.prompts import make_prompts
-from evaluation.scores import Score, add_grounding
-from tests.fixtures import edited_code, read_lines, tiny_flags, write_lines
+from evaluation.benchmarks import read
+from evaluation.loop import INTERVENTIONS, Condition, Latents, PromptPass, find_donors
+from evaluation.scores import Score, add_grounding, difference, grounding, judge, triplets_found, truth_of
+from tests.fixtures import calls_of, edited_code, read_lines, tiny_flags, write_lines
 from tests.launching import (
     ROOT,
     call,
@@ -106,26 +100,24 @@ def test_a_reply_is_the_one_that_infer_gives(run, examples, scores):
 
 
 @pytest.fixture
-def prompts_read(monkeypatch):
-    """How many prompts the decoder read in each of its passes over some."""
-    sizes, read_prompt = [], Decoder.read_prompt
-
-    def counted(self, prompt, past):
-        sizes.append(len(prompt))
-        return read_prompt(self, prompt, past)
-
-    monkeypatch.setattr(Decoder, "read_prompt", counted)
-    return sizes
+def embedded():
+    with calls_of("Embedding") as calls:
+        yield calls
 
 
-def test_a_killed_run_goes_on_where_it_stopped_and_a_finished_one_is_never_reused(scores, prompts_read):
+def prompts_in(embedded):
+    """A prompt is embedded whole, and an answer a token at a time."""
+    return sum(len(tokens) for (tokens,), _ in embedded if tokens.shape[1] > 1)
+
+
+def test_a_killed_run_goes_on_where_it_stopped_and_a_finished_one_is_never_reused(scores, embedded):
     path = Path(scores("--intervene", "swap")["predictions"])
     complete = path.read_text()
     path.rename(unfinished := path.with_suffix(".unfinished"))
     unfinished.write_text("".join(complete.splitlines(keepends=True)[:20]) + '{"id": "e20", "predic')
-    prompts_read.clear()
+    embedded.clear()
     scores("--intervene", "swap")
-    assert (sum(prompts_read), path.read_text()) == (23 + 3, complete)  # all for their steps, and three to answer
+    assert (prompts_in(embedded), path.read_text()) == (23 + 3, complete)  # all for their steps, and three to answer
 
     path.write_text(edited := complete.replace("false", "true"))
     again = scores("--intervene", "swap")
@@ -137,7 +129,7 @@ def test_edited_code_does_not_finish_the_old_codes_evaluation(run, examples, tmp
     flags = "--checkpoint", run, "--data", examples, "--max-new-tokens", 4, "--limit", 4, "--json", "--out", tmp_path
     before = Path(json.loads(finish(fork(code / "eval.py", *flags))[0])["predictions"])
     shutil.copy(before, before.with_suffix(".unfinished"))
-    (code / "model.py").write_text((code / "model.py").read_text().replace("return h\n", "return 0 * h\n"))
+    (code / "model.py").write_text((code / "model.py").read_text() + "Feedback.forward = lambda _, h: 0 * h\n")
     after = json.loads(finish(fork(code / "eval.py", *flags))[0])["predictions"]
     assert [old["prediction"] for old in read_lines(before)] != [new["prediction"] for new in read_lines(after)]
 
@@ -169,15 +161,14 @@ def test_a_score_on_photos_that_were_trained_on_says_so(run, scores, tmp_path, c
 
 
 def test_the_interventions_share_one_pass_over_a_prompt_and_an_image_is_decoded_once(
-    scores, examples, prompts_read, monkeypatch, tmp_path
+    scores, examples, embedded, opened, monkeypatch, tmp_path
 ):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     read("examples", examples, images=True)  # so that the file's check is in the cache
-    prompts_read.clear()
-    opened, open_file = [], Image.open
-    monkeypatch.setattr(Image, "open", lambda path: (opened.append(path), open_file(path))[1])
+    embedded.clear()
+    opened.clear()
     scores("--intervene", "all", "--latent-steps", 2, 4)
-    assert sum(prompts_read) == 2 * 23  # once for the steps that others borrow, and once for all twelve answers
+    assert prompts_in(embedded) == 2 * 23  # once for the steps that others borrow, and once for all twelve answers
     assert len(opened) == len(set(opened)) == 23
 
 
@@ -206,7 +197,7 @@ def test_nothing_else_reuses_saved_replies(run, examples, scores, tmp_path):
 
 def test_feeding_a_model_its_own_steps_changes_nothing(run, examples):
     answerer = Answerer(runs.SavedModel(str(run)), 8, 6)
-    prompts = answerer.read(make_prompts(read("examples", examples, images=True)[:4], answerer.prompter, 4))
+    prompts = PromptPass(answerer, make_prompts(read("examples", examples, images=True)[:4], answerer.prompter, 4))
     own = prompts.generate(4, 6)
     assert prompts.generate(4, 6, own.z).tokens == own.tokens
     torch.testing.assert_close(prompts.generate(2, 0).z, own.z[:, :2], atol=1e-4, rtol=0)

@@ -10,10 +10,8 @@ import pytest
 from PIL import Image
 
 from backbones.prompt import Prompter
-from common import corpus
-from common.corpus import Corpus
-from common.errors import UserError
-from common.examples import parse_example
+from common.console import UserError
+from common.examples import Corpus, parse_example
 from common.images import open_image, stored_image
 from data import named
 from tests.fixtures import make_loader, photo, split, write_lines
@@ -183,12 +181,10 @@ def test_a_url_is_told_to_be_a_file(file, address):
         Corpus(file)
 
 
-def test_the_check_is_kept_until_the_file_or_an_image_changes(file, monkeypatch):
-    checks, check = [], corpus.check
-    monkeypatch.setattr(corpus, "check", lambda *given: (checks.append(given), check(*given))[1])
+def test_the_check_is_kept_until_the_file_or_an_image_changes(file, opened):
     write_lines(file, [EXAMPLE])
     first, second = Corpus(file), Corpus(file)
-    assert (len(checks), first.entries, first.images) == (1, second.entries, second.images)
+    assert (len(opened), first.entries, first.images) == (1, second.entries, second.images)
     write_lines(file, [EXAMPLE | {"answer": "the floor"}])
     assert Corpus(file)[0].answer == "the floor"
     with pytest.raises(UserError, match="changed while it was in use"):

@@ -27,7 +27,7 @@ import prepare
 import runs
 import train
 from ask import ask_one
-from common.errors import UserError
+from common.console import UserError
 from tests.fixtures import full_disk, metrics_of, read_lines, tiny_flags, train_until, weights_of
 from tests.launching import ROOT, call, finish, fork, interrupt, start_process
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import train
-from common.corpus import Corpus
+from common.examples import Corpus
 from tests.fixtures import photo, read_lines, split, tiny_flags, write_lines
 from tests.launching import call
 from toy import scenes

@@ -34,7 +34,7 @@ def test_the_wheel_holds_one_package(installed):
 
 
 def test_the_installed_package_finds_its_own_starter(installed, tmp_path):
-    code = "from regular.backbones.folders import local_folder; print(local_folder('starter'))"
+    code = "from regular.backbones.backbone import local_folder; print(local_folder('starter'))"
     folder = Path(finish(start_process(installed / "bin/python", "-c", code, cwd=tmp_path))[0].strip())
     assert folder.is_relative_to(installed)
     ours, shipped = ({path.name: path.read_bytes() for path in place.iterdir()} for place in (ROOT / "starter", folder))
@@ -51,8 +51,7 @@ def test_it_is_a_library_beside_a_users_modules_of_the_same_names(installed, run
         manual
         + "import importlib, pkgutil, regular\n"
         + "for module in pkgutil.walk_packages(regular.__path__, 'regular.'):\n"
-        + "    if module.name != 'regular.install.build_hook':\n"
-        + "        importlib.import_module(module.name)\n"
+        + "    importlib.import_module(module.name)\n"
         + "print('latent steps:', len(reply.z))"
     )
     assert "latent steps: 4" in finish(start_process(installed / "bin/python", "mine.py", cwd=tmp_path))[0]
@@ -62,8 +61,7 @@ def test_the_command_works_from_any_folder(installed, tmp_path):
     regular = installed / "bin/regular"
     out, _ = finish(start_process(regular, "--local_rank=0", "prepare", "scene", "--out", "x.png", cwd=tmp_path))
     assert out.startswith("Where")
-    for mode in ("data", "gather"):
-        assert f"regular bench {mode}" in finish(start_process(regular, "bench", mode, "--help", cwd=tmp_path))[0]
+    assert "regular bench" in finish(start_process(regular, "bench", "--help", cwd=tmp_path))[0]
 
 
 @pytest.mark.slow

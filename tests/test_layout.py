@@ -15,10 +15,11 @@ from tests.launching import ROOT, finish, fork, start_process
 ORDER = [
     {"data", "regformer"},
     {"losses"},
-    {"common", "variants"},
+    {"common"},
     {"backbones"},
     {"model", "config"},
-    {"runs", "ask"},
+    {"runs"},
+    {"ask"},
     {"toy"},
     {"training", "evaluation", "sources"},
     {"experiments"},
@@ -27,6 +28,7 @@ ORDER = [
 LEVEL = {name: level for level, names in enumerate(ORDER) for name in names}
 PACKAGES = [marker.parent for marker in ROOT.glob("*/__init__.py") if marker.parent.name != "tests"]
 SOURCE = [*set(ROOT.glob("*.py")) - {ROOT / "test_regular.py"}, *(f for p in PACKAGES for f in p.glob("*.py"))]
+SOURCE += ROOT.glob("install/*.py")
 
 
 def imports_of(path):
@@ -39,6 +41,10 @@ def imports_of(path):
 
 def test_the_root_has_at_most_14_python_files():
     assert len(list(ROOT.glob("*.py"))) <= 14
+
+
+def test_the_source_has_at_most_75_files():
+    assert len([*SOURCE, *ROOT.glob("evaluation/lmms_plugin/*.py")]) <= 75
 
 
 def test_imports_run_one_way():

@@ -12,13 +12,13 @@ import pytest
 from PIL import Image
 
 import prepare
-from common.corpus import Corpus
-from common.errors import UserError
-from common.images import open_image
-from common.photos import ALIKE, Album, signatures, stack, thumbnail
+from common.console import UserError
+from common.examples import Corpus
+from common.images import open_image, stack, thumbnail
+from common.photos import ALIKE, Album, signatures
 from sources.mix import make_multiple_choice, quotas
-from sources.options import Options
 from sources.scene import BRIEFLY
+from sources.templates import WrongOptions
 from tests.fixtures import SHARED, full_disk, needs_samples, photo, read_lines, split, write_lines
 from tests.launching import (
     call,
@@ -170,7 +170,7 @@ def test_lettered_options_hold_the_answer_once_in_any_place():
 def test_wrong_options_are_of_the_answers_sort(question, answer, allowed):
     others = [example("gqa", 0, word, "What is on the sofa?") for word in ("boy", "dog", "hot stove", "desk", "red")]
     record = example("gqa", 0, answer, question, images=["a", "b"])
-    assert set(Options([record, *others]).wrong(record, random.Random(0))) == allowed
+    assert set(WrongOptions([record, *others]).wrong(record, random.Random(0))) == allowed
 
 
 def test_show_counts_and_draws(data, capsys):
@@ -191,4 +191,4 @@ def test_real_photos_match_their_small_copies_and_not_each_other():
     others = (alike - 2 * np.eye(len(paths))).max()
     print(alike.diagonal().min(), others)
     assert others < ALIKE <= alike.diagonal().min()
-    assert Album(originals).copies_of(copies) == list(range(len(paths)))
+    assert list(Album(originals).copies_of(copies)) == [(i, i) for i in range(len(paths))]

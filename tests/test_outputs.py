@@ -2,9 +2,8 @@
 
 import pytest
 
-from common.errors import UserError
-from common.files import replacing
-from common.outputs import writing
+from common.console import UserError
+from common.files import replacing, writing
 
 
 def write(path, text, command="gqa"):

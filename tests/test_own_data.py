@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from pathlib import Path
 
 import pytest
@@ -12,10 +11,9 @@ from PIL.PngImagePlugin import PngInfo
 import prepare
 import train
 from backbones.prompt import Prompter
-from common.corpus import Corpus
-from common.errors import UserError
-from common.photos import Seen
-from common.split import held_out_examples
+from common.console import UserError
+from common.examples import Corpus
+from common.photos import Seen, held_out_examples
 from sources.scene import BRIEFLY, MAX_TEXT_BYTES, photo_ids
 from tests.fixtures import metrics_of, photo, read_lines, tiny_flags, write_lines
 from tests.launching import call
@@ -395,23 +393,16 @@ def test_copies_of_a_photo_are_known_by_their_names():
 
 @pytest.mark.parametrize("write", [write_coco, write_visual_cot, write_conversations])
 @pytest.mark.parametrize("as_folder", [False, True])
-def test_training_on_a_file_that_needs_converting_gives_a_command_that_works(
-    qwen, tmp_path, monkeypatch, write, as_folder
-):
+def test_training_on_a_file_that_needs_converting_says_so(qwen, tmp_path, monkeypatch, write, as_folder):
     monkeypatch.chdir(tmp_path)
     (root := tmp_path / "my data").mkdir()
     file = write(root)
-    with pytest.raises(UserError) as refusal:
+    with pytest.raises(UserError, match="have to be converted first: see `python prepare.py --help`"):
         call(train, *tiny_flags(qwen, root if as_folder else file))
-    if as_folder and write is write_conversations:
-        assert str(file) in str(refusal.value)
-        return
-    command, data = re.search(r"`python prepare.py (.*)`, then give --data (.*)", str(refusal.value)).groups()
-    call(prepare, *shlex.split(command))
-    assert len(Corpus(data)) > 1 and not Path("out").exists()
+    assert not Path("out").exists()
 
 
 def test_a_folder_of_photos_is_told_what_it_lacks(qwen, tmp_path):
     blank(tmp_path / "a.jpg")
-    with pytest.raises(UserError, match="no questions, answers or boxes"):
+    with pytest.raises(UserError, match="a folder, not a file of examples"):
         call(train, *tiny_flags(qwen, tmp_path))

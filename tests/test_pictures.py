@@ -14,7 +14,7 @@ import infer
 import prepare
 import runs
 from ask import LatentSteps, ask_one, read_steps
-from common.errors import UserError
+from common.console import UserError
 from evaluation.pictures import DARKEST, ROLES, Probe, draw_sheet, focus, probe_picture
 from tests.fixtures import write_lines
 from tests.launching import call

@@ -4,6 +4,8 @@ The files are made anew by that commit's own code, taken from git's history.
 """
 
 import json
+import random
+import runpy
 import shutil
 import subprocess
 
@@ -12,14 +14,16 @@ import torch
 
 import eval as evaluate
 import train
-from common.errors import UserError
+from common import format1
+from common.console import UserError
+from common.examples import parse_example
 from tests.fixtures import metrics_of, photo, read_lines, tiny_flags, weights_of, write_awkward_examples, write_lines
 from tests.launching import ROOT, call, finish, fork, interrupt
 
-RELEASES = {1: "ed1845e", 2: "cba2c63"}  # by format
+RELEASES = {1: "ed1845e", 2: "cba2c63", 3: "d45fd55"}  # by format
 
 
-@pytest.fixture(scope="module", params=RELEASES, ids=RELEASES.get)
+@pytest.fixture(scope="module", params=[1, 2, pytest.param(3, marks=pytest.mark.slow)], ids=RELEASES.get)
 def format(request):
     return request.param
 
@@ -37,7 +41,7 @@ def released(format, tmp_path_factory):
 
 def old_flags(base, examples):
     flags = tiny_flags(base, examples)
-    at = flags.index("--min-warmup")  # the releases lack it, and their runs must go on without it
+    at = flags.index("--min-warmup")  # formats 1 and 2 lack it, and their runs must go on without it
     return flags[:at] + flags[at + 2 :]
 
 
@@ -104,6 +108,25 @@ def test_an_interrupted_run_ends_as_it_would_have(released, format, qwen, tmp_pa
     interrupt(fork(released / "train.py", *flags, "--out", run, ranks=ranks, config=released / "ds_zero3.json"), run)
     assert len(metrics_of(run)) < 10
     assert_ends_as_it_would_have(released, run, ranks)
+
+
+@pytest.mark.parametrize("format", [2], indirect=True)
+def test_format_1_finds_its_targets_by_its_own_words(released):
+    """The oracle is the release of format 2, which still held the old rule as a pattern."""
+    old, rng, differing = runpy.run_path(released / "data.py"), random.Random(0), 0
+    words = "cup", "cups", "the_cup", "red", "杯", "杯子", "cafe\u0301", "cafe", "कप", "किप", "ถ้วย", "on", "on_top"
+    for _ in range(300):
+        names, (relation, look) = rng.sample(words, 3), rng.sample(words, 2)
+        question, answer = rng.choice([" ", ""]).join(rng.sample(words, 4)), rng.choice(words)
+        objects = [{"id": name, "name": name, "box": [0, 0, 9, 9], "attributes": [look]} for name in names]
+        relations = [(names[0], relation, names[1]), (names[2], "under", names[1])]
+        record = {"id": 1, "images": ["a"], "question": question, "answer": answer}
+        line = json.dumps(record | {"objects": objects, "relations": relations}).encode()
+        ours = format1.parse_example(line)
+        anchors = old["find_anchors"](ours.objects, question, answer, r"\w+")
+        assert ours.targets == old["find_targets"](ours.objects, relations, anchors, question, answer, r"\w+")
+        differing += ours.targets != parse_example(line).targets
+    assert differing > 30
 
 
 @pytest.mark.slow

@@ -7,8 +7,8 @@ from collections import Counter
 import pytest
 from scipy.stats import binomtest
 
-from evaluation.intervals import difference, mean, share
 from evaluation.replies import after_rationale, read_choice, read_yes_no, same_answer
+from evaluation.scores import difference, mean_figure, share
 from tests.fixtures import SHARED, needs_samples
 
 PETS = {"A": "red cat", "B": "dog", "C": "dark red cat", "D": "None"}
@@ -170,7 +170,7 @@ def test_the_intervals_cover_the_truth_about_95_times_in_100():
         units = [str(i // 4) for i in range(240)]
         chance = {unit: rng.choice([0.2, 0.9]) for unit in units}
         a, b = ([rng.random() < chance[unit] + gain for unit in units] for gain in (0, 0.1))
-        both = mean([share(a[:120], units[:120]), share(b[120:], units[120:])])
+        both = mean_figure([share(a[:120], units[:120]), share(b[120:], units[120:])])
         for name, figure, truth in (
             ("share", share(a, units), 55),
             ("gain", difference(a, b, units), 10),

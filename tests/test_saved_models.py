@@ -16,7 +16,7 @@ import prepare
 import runs
 import train
 from ask import ask_one
-from common.errors import UserError
+from common.console import UserError
 from tests.fixtures import put_on_hub, tiny_flags, train_until, weights_of, write_awkward_examples
 from tests.launching import ROOT, call
 

@@ -7,14 +7,14 @@ import torch
 import runs
 import train
 from backbones.backbone import Backbone, load_stock
-from common.errors import UserError
+from common.console import UserError
+from common.variants import SimilarityReGFormer
 from model import ReGuLaR
 from test_regular import question_batch, stock_inputs
 from tests.fixtures import make_loader, tiny_flags
 from tests.launching import (
     call,
 )
-from variants.similarity import SimilarityReGFormer
 
 
 @pytest.mark.parametrize("d_r", [8, 16])

@@ -9,12 +9,12 @@ from PIL import Image
 
 import prepare
 import train
-from common.corpus import Corpus
-from common.errors import UserError
+from common.console import UserError
+from common.examples import Corpus
 from common.records import json_dict, json_list
 from data import HAS_ATTRIBUTE, Object, find_anchors
+from prepare import SOURCES
 from sources import clevr, gqa
-from sources.convert import SOURCES
 from sources.scene import Job, Scene, tidy_relation
 from sources.templates import candidates, write_questions
 from tests.fixtures import SHARED, metrics_of, needs_samples, read_lines, tiny_flags, write_lines
@@ -357,7 +357,7 @@ def test_anchoring_by_name_against_gqas_own_ids():
     for id, question in json_dict(REAL / "gqa/val_balanced_questions.json"):
         scene, bare = scenes[question["imageId"]], {key: question[key] for key in ("question", "answer")}
         anchors = find_anchors(scene.objects, *bare.values()), gqa.linked(question)
-        targets = [set(gqa.ask(id, q, scene).targets) for q in (bare, question)]
+        targets = [set(gqa.convert_question(id, q, scene).targets) for q in (bare, question)]
         for what, (ours, theirs) in (("anchors", anchors), ("targets", targets)):
             count.update(
                 {f"{what} by name": len(ours), f"{what} by id": len(theirs), f"{what} both": len(ours & theirs)}

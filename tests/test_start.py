@@ -13,7 +13,7 @@ import torch
 from packaging.requirements import Requirement
 
 import train
-from common.errors import UserError
+from common.console import UserError
 from common.machine import choose_machine
 from tests.fixtures import make_model, metrics_of, photo, tiny_flags, write_lines
 from tests.launching import ROOT, call, finish, fork, free_port, launch, start_process, wait_for_step
@@ -76,13 +76,15 @@ def test_deepspeed_is_not_required_where_it_cannot_be_built():
 
 HANG = """
 import datetime, time
+from common import machine
+
+machine.TIMEOUT = datetime.timedelta(seconds=20)
 import train
-from common import ranks
 from training import start
 
-ranks.TIMEOUT, record, forward = datetime.timedelta(seconds=20), start.record, train.forward
+record, forward = start.record, train.forward
 start.record = lambda *given: (time.sleep(25), record(*given))  # the first rank is slow before training
-train.forward = lambda *given: time.sleep(3600 * ranks.rank()) or forward(*given)  # and then the second hangs
+train.forward = lambda *given: time.sleep(3600 * machine.this_rank()) or forward(*given)  # and then the second hangs
 train.main()
 """
 

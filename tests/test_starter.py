@@ -14,9 +14,8 @@ import prepare
 import runs
 import train
 from ask import ask_one
-from common import latest
-from common.corpus import Corpus
-from common.errors import UserError
+from common.console import UserError
+from common.examples import Corpus
 from common.photos import Seen
 from experiments import own_replies, pack_starter
 from sources.scene import BRIEFLY
@@ -31,7 +30,7 @@ ASK = "--question", "?", "--max-new-tokens", 1, "--json"
 def add_run(run, tmp_path, monkeypatch):
     """In an empty working folder, where a tiny run stands in for the starter."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(latest, "STARTER", run)
+    monkeypatch.setattr(runs, "STARTER", run)
 
     def add(name, preset, finished):
         path = shutil.copytree(run, tmp_path / "out" / name) / "run.json"
@@ -96,7 +95,8 @@ def test_a_cut_reply_keeps_its_whole_sentences(cut, kept):
 
 
 @pytest.mark.parametrize(
-    ("said", "kept"), [("A cat. It sits.\n\nA cat. It", "A cat. It sits."), ("A cat. A cat sits.", "A cat. A cat sits.")]
+    ("said", "kept"),
+    [("A cat. It sits.\n\nA cat. It", "A cat. It sits."), ("A cat. A cat sits.", "A cat. A cat sits.")],
 )
 def test_a_reply_that_loops_is_cut_where_it_begins_to(said, kept):
     assert own_replies.before_repeating(said) == kept

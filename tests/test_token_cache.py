@@ -10,10 +10,9 @@ from safetensors.torch import load_file, save_file
 
 import eval as evaluate
 import train
-from backbones.token_cache import TokenCache
-from backbones.tower import Tower
-from common.errors import UserError
-from tests.fixtures import read_lines, tiny_flags, weights_of
+from backbones.tower import TokenCache
+from common.console import UserError
+from tests.fixtures import calls_of, read_lines, tiny_flags, weights_of
 from tests.launching import call
 
 
@@ -24,11 +23,10 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def encoded(folder, monkeypatch):
-    """The images that have been through the tower."""
-    images, encode = [], Tower.encode
-    monkeypatch.setattr(Tower, "encode", lambda tower, some: (images.extend(some), encode(tower, some))[1])
-    return images
+def encoded(folder):
+    """The calls of a stock vision encoder. An image for the cache has one to itself."""
+    with calls_of(".*Vision(Model|Transformer)") as calls:
+        yield calls
 
 
 @pytest.mark.parametrize("backbone", ["qwen3", "smol"])

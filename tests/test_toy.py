@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageColor
 
 import prepare
-from common.corpus import Corpus
+from common.examples import Corpus
 from tests.launching import call
 from toy import scenes
 

@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import runs
 import train
-from common.errors import UserError
+from common.console import UserError
 from config import Config, make_parser
 from tests.fixtures import (
     full_disk,
@@ -40,9 +40,9 @@ from tests.launching import (
     wait_for_step,
     wait_until,
 )
-from training.flags import read_flags
-from training.one_process import OneProcess
-from training.packing import pack
+from training.launch import OneProcess
+from training.loader import pack
+from training.start import read_flags
 
 
 def configure(flags):
@@ -336,7 +336,10 @@ def test_kill_9_at_random_moments_changes_nothing(qwen, examples, tmp_path, rank
     rng, folder = random.Random(ranks), tmp_path / "killed"
     flags = [*tiny_flags(qwen, examples), "--steps", 6 * kills + 10, "--batch-size", 3, "--save-every", 2]
     finish(fork("train.py", *flags, "--out", tmp_path / "whole", ranks=ranks))
-    partial, moments = folder / "checkpoints" / "partial", Counter()
+    moments = Counter()
+
+    def is_saving():
+        return any(folder.glob("checkpoints/*partial"))
 
     for kill in range(kills):
         done = steps_done(folder)
@@ -346,13 +349,13 @@ def test_kill_9_at_random_moments_changes_nothing(qwen, examples, tmp_path, rank
         if kill % 2:
             time.sleep(rng.uniform(0, 0.15))
         else:
-            wait_until(process, lambda: not partial.exists())
-            wait_until(process, partial.exists)
+            wait_until(process, lambda: not is_saving())
+            wait_until(process, is_saving)
             time.sleep(rng.uniform(0, 0.01))
         for member in reversed(family):
             member.kill()
         finish(process, fails=True)
-        moments["during a save" if partial.exists() else "between saves"] += 1
+        moments["during a save" if is_saving() else "between saves"] += 1
     print(dict(moments))
     finish(fork("train.py", "--resume", "--out", folder, ranks=ranks))
     torch.testing.assert_close(weights_of(folder), weights_of(tmp_path / "whole"), rtol=0, atol=0)

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import prepare
-from common.errors import UserError
+from common.console import UserError
 from data import Object
 from sources.scene import Drop, Scene
 from sources.writer import check
@@ -23,11 +23,15 @@ GOOD = {"status": "ok", "question": "What is the cup on?", "answer": "desk", "ta
 
 
 class Handler(BaseHTTPRequestHandler):
+    counting = threading.Lock()
+
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.seen.append((self.headers["Authorization"], request))
-        self.server.headers += str(self.headers)
-        status, text = self.server.behave(len(self.server.seen))
+        with self.counting:  # or two requests could get one number
+            self.server.seen.append((self.headers["Authorization"], request))
+            self.server.headers += str(self.headers)
+            number = len(self.server.seen)
+        status, text = self.server.behave(number)
         body = {"choices": [{"message": {"content": text}}]} if status == 200 else {"error": {"message": text}}
         self.send_response(status)
         self.send_header("Content-Type", "application/json")

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 import train
-from common.errors import UserError
+from common.console import UserError
 from config import Config
 from tests.fixtures import metrics_of, tiny_flags, weights_of, write_awkward_examples
 from tests.launching import (
@@ -20,7 +20,7 @@ from tests.launching import (
     launch,
     wait_for_step,
 )
-from training.ds_config import read_settings
+from training.launch import read_settings
 
 
 def assert_same_update(ours, theirs, start, tolerance=1e-3):

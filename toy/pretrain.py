@@ -20,9 +20,8 @@ import transformers
 from torch import Tensor
 
 from backbones.backbone import Backbone
-from backbones.batch import pad
-from backbones.prompt import Prompter
-from common.progress import progress
+from backbones.prompt import Prompter, pad
+from common.console import progress
 from data import HAS_ATTRIBUTE
 from toy.scenes import CELLS, COLORS, GRID, MOVES, NAMES, RELATIONS, SHAPES, Scene, draw_scene, make_scene, question
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw
 
+from common.console import progress
 from common.files import replacing
-from common.progress import progress
 from data import HAS_ATTRIBUTE
 
 GRID, CELL = 5, 28  # cells a side, and pixels a cell

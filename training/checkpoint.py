@@ -2,14 +2,14 @@
 
     checkpoints/step-250/    the weights and the optimiser's state, state.json, and metrics.jsonl up to that step
 
-A checkpoint is written as checkpoints/partial, flushed to the disk and then renamed. Only then does the one before
-it go, so a crash at any moment leaves a complete one.
+The checkpoint before is removed only once the new one is on the disk, so a crash at any moment leaves a complete one.
 """
 
 import json
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError
 from torch import nn
 
-from common import ranks
-from common.errors import UserError
-from common.files import sync, write_json
+from common.console import UserError
+from common.files import new_folder, remove_partials, write_json
+from common.machine import on_first_rank, rank_count, wait_for_all
 from training.launch import Launch
 
 SHARDS, UNIVERSAL = "zero", "universal"  # DeepSpeed's tags: as saved, and converted for any number of ranks
@@ -36,32 +36,28 @@ def trained_names(model: nn.Module) -> list[str]:
 
 
 def save(engine: Any, run_folder: Path, step: int, launch: Launch) -> None:
-    partial = run_folder / "checkpoints" / "partial"
+    folder, writing = run_folder / "checkpoints" / f"step-{step}", ExitStack()
 
-    def begin() -> None:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
+    def begin() -> Path:
+        remove_partials(folder.parent)
+        return writing.enter_context(new_folder(folder))
 
     def commit() -> None:
         shutil.copyfile(run_folder / "metrics.jsonl", partial / "metrics.jsonl")
         write_json(partial / "state.json", {"launcher": launch.command, "trained": trained_names(engine.module)})
-        for path in [*partial.rglob("*"), partial]:
-            sync(path)
-        older = list(partial.parent.glob("step-*"))
-        partial.rename(partial.with_name(f"step-{step}"))
-        sync(partial.parent)
-        for folder in older:
-            shutil.rmtree(folder)
+        writing.close()
+        for older in set(folder.parent.glob("step-*")) - {folder}:
+            shutil.rmtree(older)
 
     try:
-        ranks.on_first(begin)
-        engine.save_checkpoint(str(partial), tag=SHARDS, save_latest=False, exclude_frozen_parameters=True)
-        ranks.wait_for_all()
-        ranks.on_first(commit)
+        with writing:
+            partial = on_first_rank(begin)
+            engine.save_checkpoint(str(partial), tag=SHARDS, save_latest=False, exclude_frozen_parameters=True)
+            wait_for_all()
+            on_first_rank(commit)
     except (OSError, RuntimeError, SafetensorError) as error:  # how torch and safetensors report a full disk
-        shutil.rmtree(partial, ignore_errors=True)
         raise UserError(
-            f"{partial}: could not save step {step} ({error}). If the disk is full, make room and --resume: "
+            f"{folder.parent}: could not save step {step} ({error}). If the disk is full, make room and --resume: "
             "any earlier checkpoint is intact"
         ) from error
 
@@ -81,7 +77,7 @@ def load(engine: Any, saved: Checkpoint) -> None:
             name = min(set(theirs) ^ set(ours), default=differing[0])
             raise UserError(f"{saved.folder} and this code differ in the weight {name}; use the code that trained it")
         engine.load_checkpoint(str(saved.folder), tag=saved.tag, load_module_strict=False)  # it has no frozen weights
-    ranks.wait_for_all(patient=True)  # here, where a slow disk cannot run into a timeout
+    wait_for_all(patient=True)  # here, where a slow disk cannot run into a timeout
 
 
 def rewind(run_folder: Path, launch: Launch) -> Checkpoint:
@@ -96,24 +92,22 @@ def rewind(run_folder: Path, launch: Launch) -> Checkpoint:
         if (command := json.loads((folder / "state.json").read_bytes())["launcher"]) != launch.command:
             raise UserError(f"{run_folder} was saved by `{command} train.py`; resume it with that command")
         shutil.copyfile(folder / "metrics.jsonl", run_folder / "metrics.jsonl")
-        if launch.ds_config and len(list(folder.glob(f"{SHARDS}/*_optim_states.pt"))) != ranks.count():
+        if launch.ds_config and len(list(folder.glob(f"{SHARDS}/*_optim_states.pt"))) != rank_count():
             make_universal(folder)
             return Checkpoint(step, folder, UNIVERSAL)
         return Checkpoint(step, folder)
 
-    return ranks.on_first(find, patient=True)
+    return on_first_rank(find, patient=True)
 
 
 def make_universal(folder: Path) -> None:
     """Convert a checkpoint to the form that any number of ranks can load."""
-    partial = folder / f"{UNIVERSAL}.partial"
     if (folder / UNIVERSAL).exists():
         return
     print(f"converting {folder} for another number of GPUs", file=sys.stderr)
-    shutil.rmtree(partial, ignore_errors=True)
-    command = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", "--inject_missing_state"]
-    command += ["--input_folder", str(folder / SHARDS), "--output_folder", str(partial)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise UserError(f"{folder}: DeepSpeed's converter failed; the checkpoint is as it was\n{done.stderr[-2000:]}")
-    partial.rename(folder / UNIVERSAL)
+    remove_partials(folder)
+    with new_folder(folder / UNIVERSAL) as partial:
+        command = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", "--inject_missing_state"]
+        command += ["--input_folder", str(folder / SHARDS), "--output_folder", str(partial)]
+        if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+            raise UserError(f"{folder}: DeepSpeed's converter failed, and changed nothing\n{done.stderr[-2000:]}")

@@ -13,20 +13,25 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from backbones.backbone import NEEDS_MERGING, NEEDS_OUR_CLASS, NEEDS_OUR_CODE, Backbone, load_stock
+from backbones.backbone import (
+    KEPT,
+    NEEDS_MERGING,
+    NEEDS_OUR_CLASS,
+    NEEDS_OUR_CODE,
+    STARTER,
+    Backbone,
+    load_stock,
+    save_weights,
+)
 from backbones.edits import FEEDBACK, added_weights, feedback_digest, feedback_source
-from backbones.folders import save_weights
 from backbones.prompt import Prompter
-from common import ranks
-from common.errors import UserError
-from common.files import ROOT, new_folder, sync
-from common.latest import KEPT, STARTER
-from common.machine import choose_machine
+from common.console import UserError
+from common.files import ROOT, new_folder, remove_partials, sync, without_folder
+from common.machine import choose_machine, is_first_rank, on_first_rank
 from config import Config
 from model import ReGuLaR
 from runs import Run, SavedModel, assemble
-from training import zero
-from training.card import card
+from training.launch import gathered
 from training.loader import Loader
 
 MODELING = "modeling_regular.py"
@@ -45,8 +50,8 @@ def collect(model: ReGuLaR) -> Weights:
     def gather(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         weights = {}
         for name, tensor in tensors.items():
-            with zero.gathered([tensor]):
-                if ranks.is_first():
+            with gathered([tensor]):
+                if is_first_rank():
                     weights[name] = tensor.detach().to("cpu", copy=True).contiguous()
         return weights
 
@@ -103,7 +108,7 @@ def export(engine: Any, run: Run, prompter: Prompter) -> None:
         shutil.rmtree(run.folder / "checkpoints", ignore_errors=True)
         print(f"finished: {run.folder}", file=sys.stderr)
 
-    ranks.on_first(write)
+    on_first_rank(write)
 
 
 def keep(engine: Any, run: Run, loader: Loader, step: int) -> None:
@@ -113,17 +118,16 @@ def keep(engine: Any, run: Run, loader: Loader, step: int) -> None:
     base = str((run.folder / run.base).absolute()) if (run.folder / run.base).is_dir() else run.base
 
     def write() -> None:
-        for left_by_a_kill in folder.parent.glob(".step-*.partial"):
-            shutil.rmtree(left_by_a_kill)
+        remove_partials(folder.parent, ".step-")
         if not folder.exists():  # a resumed run may pass this step a second time
             with new_folder(folder) as partial:
                 kept = replace(run, folder=partial, base=base)
                 loader.corpus.copy(loader.held_out, partial / "held_out.jsonl")
-                with suppress(FileNotFoundError):  # format 1 has none
+                with suppress(FileNotFoundError):  # an older run may have none
                     shutil.copyfile(run.photos_file, kept.photos_file)
                 write_model(kept, engine.module.backbone, weights, loader.prompter, step)
 
-    ranks.on_first(write)
+    on_first_rank(write)
 
 
 def export_saved(name: str, folder: Path) -> None:
@@ -146,3 +150,70 @@ def export_saved(name: str, folder: Path) -> None:
         shared = Run(partial, config, public(run.base), data={}, relations=saved.relations)
         shared = replace(shared, feedback=feedback_digest(), time=run.time, export_of=origin)
         write_model(shared, model.backbone, collect(model), saved.prompter())
+
+
+# The model card. It names no folder of the user's machine, and an export's says nothing of the data.
+
+HEADER = """\
+---
+pipeline_tag: image-text-to-text
+library_name: {library}
+---
+
+# {base}, trained with the ReGuLaR code
+
+| | |
+|---|---|
+| Base | {base} |
+| Data | {data} |
+| Method | {method} |
+| Training | {length} with {config.batch_size} examples a batch; `run.json` has every setting |
+
+"""
+METHODS = {
+    "regular": "[ReGuLaR](https://arxiv.org/abs/2605.30587), with T = {T} latent steps before the answer",
+    "sft": "Plain fine-tuning, with no latent steps (T = 0)",
+    "text": "The text baseline: it writes its facts, then `</think>`, then the answer (T = 0)",
+}
+PRIVATE = """\
+**This folder holds training photos, examples and paths.** To share the model, run
+`python prepare.py export FOLDER --out NEW`, and share that folder.
+
+"""
+ADAPTER = """\
+This is a LoRA adapter. With the ReGuLaR code, `python infer.py --checkpoint FOLDER` asks it. For transformers alone,
+merge it with `python prepare.py export FOLDER --out NEW`.
+"""
+USAGE = """\
+```python
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+model = AutoModelForImageTextToText.from_pretrained(folder, trust_remote_code=True)
+processor = AutoProcessor.from_pretrained(folder)
+content = [{"type": "image", "path": "x.jpg"}, {"type": "text", "text": "What is the cup on?"}]
+chat = [{"role": "user", "content": content}]
+inputs = processor.apply_chat_template(
+    chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+)
+tokens = model.generate(**inputs, max_new_tokens=32)
+answer = processor.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+```
+"""
+REMOTE_CODE = "\nThe flag lets transformers run `modeling_regular.py`. Without it, loading stops with an error.\n"
+
+
+def card(run: Run, step: int | None, guard: str) -> str:
+    config = run.config
+    length = f"{config.steps:,} optimiser steps" if config.steps else f"{config.epochs:g} epochs"
+    header = HEADER.format(
+        library="peft" if config.lora else "transformers",
+        base=without_folder(run.base),
+        data=f"{Path(config.data).name}, whose SHA-256 begins {run.data['examples']}" if run.data else "not recorded",
+        method=METHODS[config.mode].format(T=config.latent_steps),
+        length=f"Up to optimiser step {step:,} of {length}" if step else length,
+        config=config,
+    )
+    header += "" if run.export_of else PRIVATE
+    if guard == NEEDS_OUR_CODE:
+        return f"{header}{guard}.\n"
+    return header + (ADAPTER if config.lora else USAGE + REMOTE_CODE if guard else USAGE)

@@ -1,19 +1,29 @@
-"""How this process was started, by `python` or by `deepspeed`, and how it is told to stop."""
+"""The two ways to launch training: under `deepspeed` with ZeRO-3, or in one process under `python`.
 
+DeepSpeed is imported only where it is used, so that `python train.py` never needs it.
+"""
+
+import json
+import math
 import os
 import signal
 import subprocess
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
 
-from common import ranks
-from common.errors import UserError
-from common.machine import why_no_gpu
+from backbones.backbone import save_weights
+from common.console import UserError
+from common.files import ROOT
+from common.machine import TIMEOUT, all_gather, patient_group, why_no_gpu
 from config import Config
-from training import zero
-from training.ds_config import read_settings
 
 
 class Launch(NamedTuple):
@@ -44,7 +54,7 @@ def start_process(config: Config, device: torch.device, ds_json: str | None, all
         os.environ["DS_ACCELERATOR"] = "cpu"
     ds_config = read_settings(ds_json, config, int(os.environ["WORLD_SIZE"]))
     launchers = [parent for parent in psutil.Process().parents()[:2] if "deepspeed" in " ".join(parent.cmdline()[:4])]
-    return Launch(zero.join_ranks(), ds_config, launchers)
+    return Launch(join_ranks(), ds_config, launchers)
 
 
 def ranks_from_slurm() -> dict[str, str]:
@@ -75,4 +85,204 @@ class Stop:
         """Of any rank, so that all stop after the same step."""
         # The `deepspeed` command dies of SIGTERM without passing it on, so its going is a request too.
         orphaned = bool(self.launchers) and psutil.Process().parents()[: len(self.launchers)] != self.launchers
-        return any(ranks.gather(self.signalled or orphaned))
+        return any(all_gather(self.signalled or orphaned))
+
+
+# ZeRO-3 shards the weights, the gradients and the optimiser's state over the ranks.
+
+
+def join_ranks() -> torch.device:
+    """Connect this process to the others. Returns its device."""
+    if not find_spec("deepspeed"):
+        raise UserError("DeepSpeed is not installed, and cannot be built on Windows; use `python train.py`, or WSL")
+    import deepspeed
+
+    accelerator = deepspeed.get_accelerator()
+    device = torch.device(accelerator.device_name(int(os.environ["LOCAL_RANK"])))
+    if device.type == "cpu":
+        # Or DeepSpeed spends minutes compiling a shared-memory collective that training does not need.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    else:
+        accelerator.set_device(device)
+    deepspeed.init_distributed(timeout=TIMEOUT)
+    patient_group()
+    return device
+
+
+@contextmanager
+def loading_in_shards(ds_config: dict[str, Any] | None) -> Iterator[None]:
+    """Inside this, `from_pretrained` gives each rank only its shard of the weights."""
+    from transformers.integrations import HfDeepSpeedConfig
+
+    sharding = HfDeepSpeedConfig(ds_config) if ds_config else None  # transformers heeds it for as long as it lives
+    yield
+    del sharding
+
+
+def gathered(parameters: Iterable[Tensor]) -> AbstractContextManager:
+    """Inside this, every rank holds these parameters in full. All ranks must enter."""
+    sharded = [p for p in parameters if hasattr(p, "ds_id")]
+    if not sharded:
+        return nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(sharded)
+
+
+# DeepSpeed's settings: how to shard comes from the user's JSON, and how to train from our flags. A JSON that was
+# written for another trainer will do. It may leave a flag's setting as "auto", or state the same value.
+
+# Each rank must gather these at every call, whatever its own examples hold, or ZeRO-3 hangs.
+LEAF_MODULES = ["Tower", "ReGFormer"]
+OF_FLAGS = {
+    "train_batch_size",
+    "gradient_accumulation_steps",
+    "optimizer",
+    "scheduler",
+    "activation_checkpointing",
+    "bfloat16",
+    "fp16",
+    "amp",
+    "torch_autocast",
+}
+
+
+def without_auto(section: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in section.items() if value != "auto"}
+    return {key: without_auto(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
+def conflicts(settings: dict[str, Any], config: Config, ranks: int) -> Iterator[str]:
+    def get(path: str) -> Any:
+        value: Any = settings
+        for key in path.split("."):
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
+    is_bfloat16 = config.dtype == "bfloat16"
+    for path, ours, flag in (
+        ("train_batch_size", config.batch_size, "--batch-size"),
+        ("gradient_clipping", config.clip, "--clip"),
+        ("optimizer.params.lr", config.lr, "--lr"),
+        ("optimizer.params.weight_decay", config.weight_decay, "--weight-decay"),
+        ("optimizer.params.betas", [0.9, 0.999], "train.py"),
+        ("optimizer.params.eps", 1e-8, "train.py"),
+        *((f"{key}.enabled", is_bfloat16, "--dtype") for key in ("bf16", "bfloat16")),
+        *((f"{key}.enabled", False, "--dtype") for key in ("fp16", "amp", "torch_autocast")),
+    ):
+        if get(path) not in (None, ours):
+            yield f'"{path}" is {json.dumps(get(path))}, but {flag} makes it {json.dumps(ours)}'
+    micro, accumulation = get("train_micro_batch_size_per_gpu"), get("gradient_accumulation_steps")
+    if micro and accumulation and micro * accumulation * ranks != config.batch_size:
+        yield f"its batch is {micro} x {accumulation} on each of {ranks} GPUs, but --batch-size is {config.batch_size}"
+    if str(get("optimizer.type") or "adamw").lower() not in ("adam", "adamw"):
+        yield f'"optimizer.type" is {get("optimizer.type")}, but train.py uses AdamW'
+    if get("scheduler.params"):
+        yield '"scheduler" has values of its own, but --lr and --warmup set the schedule'
+
+
+def read_settings(path: str, config: Config, ranks: int) -> dict[str, Any]:
+    shipped = ROOT / path  # so that the installed command finds ds_zero3.json from any folder
+    try:
+        settings = json.loads((shipped if shipped.exists() and not Path(path).exists() else Path(path)).read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path}: broken JSON: {error}") from None
+    settings = without_auto(settings) if isinstance(settings, dict) else {}
+    zero = settings.get("zero_optimization")
+    if not isinstance(zero, dict) or zero.get("stage") != 3:
+        raise UserError(f'{path}: needs "zero_optimization" with "stage": 3')
+    if found := list(conflicts(settings, config, ranks)):
+        raise UserError(f'{path} conflicts with the flags; set these to "auto" or remove them: {"; ".join(found)}')
+
+    leaves = zero.setdefault("leaf_module", {})
+    named = leaves.get("classes", [])
+    leaves["classes"] = [*LEAF_MODULES, *([named] if isinstance(named, str) else named)]
+    return {key: value for key, value in settings.items() if key not in OF_FLAGS} | {
+        "train_micro_batch_size_per_gpu": 1,  # required, but unused: the loop decides when a step is complete
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": config.clip,
+        "bf16": {"enabled": config.dtype == "bfloat16"},
+        "zero_force_ds_cpu_optimizer": False,  # with offload, keep torch's AdamW
+    }
+
+
+CHECKPOINT = "optimizer.safetensors"
+
+
+class OneProcess:
+    """What stands in for DeepSpeed's engine under `python train.py`: the few methods that we call."""
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, clip: float, device: torch.device) -> None:
+        self.module, self.optimizer, self.clip, self.device = model.to(device), optimizer, clip, device
+        self.norm = math.nan
+        # At a learning rate of 1e-5 most updates are smaller than bfloat16 can hold. So, as under DeepSpeed, the
+        # optimiser works on float32 master copies. A float32 parameter is its own master.
+        self.masters: dict[Tensor, Tensor] = {}
+        for group in optimizer.param_groups:
+            for p in group["params"]:
+                self.masters[p] = p if p.dtype == torch.float32 else nn.Parameter(p.detach().float())
+            group["params"] = [self.masters[p] for p in group["params"]]
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.module(*inputs)
+
+    def backward(self, loss: Tensor, **_: Any) -> None:
+        """Add to the gradient."""
+        loss.backward()
+        for p, master in self.masters.items():
+            if master is not p and p.grad is not None:
+                master.grad = p.grad.float() if master.grad is None else master.grad.add_(p.grad)
+                p.grad = None
+
+    def step(self) -> None:
+        """Clip and update, unless the gradient is not finite."""
+        norm = nn.utils.get_total_norm([master.grad for master in self.masters.values() if master.grad is not None])
+        self.norm = float(norm)
+        if self.was_step_applied():
+            if self.clip:
+                nn.utils.clip_grads_with_norm_(self.masters.values(), self.clip, norm)
+            self.optimizer.step()
+            self.copy_masters_to_model()
+        self.optimizer.zero_grad()
+
+    def was_step_applied(self) -> bool:
+        return math.isfinite(self.norm)
+
+    def get_global_grad_norm(self) -> float:
+        """The last step's, before clipping."""
+        return self.norm
+
+    def empty_partition_cache(self) -> None:
+        """Nothing is sharded here, so no gathered weights are ever left to release."""
+
+    def save_checkpoint(self, folder: str, **_: Any) -> None:
+        tensors = {}
+        for i, master in enumerate(self.masters.values()):
+            tensors[f"{i}.weight"] = master.detach()
+            tensors |= {f"{i}.{key}": value for key, value in self.optimizer.state[master].items()}
+        save_weights(tensors | self.buffers(), Path(folder) / CHECKPOINT)
+
+    def buffers(self) -> dict[str, Tensor]:
+        """Such as running means. Only an edited model has any."""
+        return {
+            name: x for name, x in self.module.state_dict(keep_vars=True).items() if not isinstance(x, nn.Parameter)
+        }
+
+    def load_checkpoint(self, folder: str, **_: Any) -> None:
+        state: dict[int, dict[str, Tensor]] = {i: {} for i in range(len(self.masters))}
+        for name, tensor in load_file(Path(folder) / CHECKPOINT).items():
+            if name in self.buffers():
+                self.buffers()[name].copy_(tensor)
+                continue
+            number, key = name.split(".")
+            state[int(number)][key] = tensor.clone()  # it is mapped from the file, which the next checkpoint removes
+        for i, master in enumerate(self.masters.values()):
+            master.data.copy_(state[i].pop("weight"))
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+        self.copy_masters_to_model()
+
+    @torch.no_grad()
+    def copy_masters_to_model(self) -> None:
+        for p, master in self.masters.items():
+            if master is not p:
+                p.copy_(master)

@@ -1,9 +1,13 @@
-"""Mistakes that a user can mend, and how the commands report them."""
+"""What a command shows besides its result: a short error for a mistake that the user can mend, and progress."""
 
+import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
+
+from tqdm import tqdm
 
 
 class UserError(Exception):
@@ -38,3 +42,9 @@ def run_command(main: Callable[[], None]) -> None:
         main()
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
+
+
+def progress(items: Iterable[Any] | None, doing: str, **options: Any) -> tqdm:
+    """A bar that shows only on a terminal, only on rank 0, and goes away when it is done."""
+    on_first_rank = os.environ.get("RANK", "0") == "0"
+    return tqdm(items, desc=doing, leave=False, disable=None if on_first_rank else True, **options)

@@ -1,1 +1,0 @@
-"""What makes the checkout into the installed package and its command."""
