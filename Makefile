@@ -21,7 +21,7 @@ demo: install
 	@question=$$($(BIN)/python prepare.py scene --seed $(SEED) --out $(OUT)/scene.png) && \
 	$(BIN)/python infer.py --checkpoint $(OUT) --image $(OUT)/scene.png --question "$$question" --probe $(OUT)/probe.png && \
 	printf '\nSee where each step looked: %s\n' $(OUT)/probe.png && \
-	echo "Then ask the same question with too few steps, and see how far it gets:" && \
+	echo "Then ask again with too few steps. The picture shows how far they get, and the reply may go on with the next cells, A to Y:" && \
 	echo "  $(BIN)/python infer.py --checkpoint $(OUT) --image $(OUT)/scene.png --question '$$question' --latent-steps 4 --probe $(OUT)/too-few.png"
 
 test: install

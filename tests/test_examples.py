@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from ask import open_images
 from backbones.prompt import Prompter
 from common.console import UserError
 from common.examples import Corpus, parse_example
@@ -344,3 +345,12 @@ def test_another_backbone_is_refused(tmp_path):
         UserError, match="a llava model; the backbones are Qwen2.5-VL, Qwen3-VL, Qwen3.5, SmolVLM, SmolVLM2"
     ):
         Prompter(str(tmp_path), "sft", 4, 24)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+def test_an_image_that_has_been_opened_is_not_turned_again(tmp_path, suffix):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # the orientation
+    Image.new("RGB", (30, 20)).save(tmp_path / f"x.{suffix}", exif=exif)
+    once = open_images(tmp_path / f"x.{suffix}")
+    assert [image.size for image in (*once, *open_images(once))] == [(20, 30)] * 2
