@@ -4,8 +4,6 @@ The model is the 7B with 1/1024 of its parameters. DeepSpeed's limits, which cou
 real sizes it would keep either tiny model gathered whole, and show nothing.
 """
 
-import sys
-
 import deepspeed
 import torch
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
@@ -43,4 +41,5 @@ def volume(wrap):
 
 
 join_ranks()
-sys.stdout.write(f"{[volume(Plain), volume(lambda stock: Ours(stock, random_regformer('tiny', torch.float32)))]}\n")
+plain, ours = volume(Plain), volume(lambda stock: Ours(stock, random_regformer("tiny", torch.float32)))
+print(f"gathered {ours} against {plain};")

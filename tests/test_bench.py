@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 import torch
@@ -57,7 +58,7 @@ def test_bench_reports_every_ratio(capsys):
 @pytest.mark.slow
 def test_zero_3_gathers_no_more_than_for_plain_fine_tuning():
     out, _ = finish(fork("tests/count_gathered.py", ranks=2, config=None, cwd=ROOT))
-    plain, ours = json.loads(next(line for line in out.splitlines() if line.startswith("[")))
+    ours, plain = map(float, re.search(r"gathered (\S+) against (\S+);", out).groups())
     print(f"model sizes gathered: {ours}, and {plain} for plain fine-tuning")
     assert 1 <= ours <= plain
 
