@@ -293,13 +293,13 @@ def write_tables(results: Results, tuned: Mapping[str, Mapping[float, Curve]], p
 
 
 def draw_picture(results: Results, path: Path) -> None:
-    """Accuracy by the trail's length, and by T. A line is the mean of the seeds, and its band is their range."""
+    """Accuracy by the trail's length, and by T. A line is seed 0, and its band is the range of all the seeds."""
     figure = Figure(figsize=(11, 4.4), layout="constrained")
     by_hops, by_T = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
 
     def draw(axes: Any, xs: Sequence[int], ys: list[list[float]], **style: Any) -> None:
-        axes.plot(xs, list(map(statistics.fmean, ys)), marker="o", markersize=4, **style)
-        axes.fill_between(xs, list(map(min, ys)), list(map(max, ys)), color=style["color"], alpha=0.12, linewidth=0)
+        axes.plot(xs, [first for first, *_ in ys], marker="o", markersize=4, **style)
+        axes.fill_between(xs, list(map(min, ys)), list(map(max, ys)), color=style["color"], alpha=0.09, linewidth=0)
 
     for number, name in enumerate(MODES):
         seeds, T = results[name], results[name][0]["T"]
@@ -311,7 +311,7 @@ def draw_picture(results: Results, path: Path) -> None:
     more = [[figure_of(seed, [length], max(TRIED_T)) for seed in results[REGULAR]] for length in HOPS]
     draw(by_hops, HOPS, more, label=f"{REGULAR}, given T = {max(TRIED_T)}", color="C0", linestyle=":", zorder=9)
     by_hops.axvspan(max(TRAINED_HOPS) + 1, max(HOPS) + 1, color="0.93", zorder=0)
-    by_hops.text(statistics.fmean(LONGER_HOPS), 4, "never trained on", ha="center")
+    by_hops.text(max(HOPS) + 0.9, 10, "never trained on", ha="right")
     by_hops.set(
         xlabel="hops in the trail", ylabel="accuracy, %", xticks=HOPS, xlim=(-0.4, max(HOPS) + 1), ylim=(0, 103)
     )
@@ -319,5 +319,8 @@ def draw_picture(results: Results, path: Path) -> None:
     for axes in (by_hops, by_T):
         axes.axhline(100 / len(SHAPES), color="black", linewidth=0.7, linestyle=":")
     by_T.text(max(TRIED_T), 100 / len(SHAPES) - 5, "guessing", ha="right")
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    most, least = ALLOWANCE
+    note = f"Lines are seed 0, where a baseline may see {most} times the examples that ReGuLaR needs. "
+    note += f"Bands reach to the other seeds, where it may see {least} times."
+    figure.legend(loc="outside lower center", ncols=4, frameon=False, title=note)
     figure.savefig(path, dpi=90)
