@@ -229,7 +229,9 @@ def test_a_merged_adapter_is_the_same_model(qwen, examples, tmp_path):
             call(prepare, "export", source, "--out", out)
 
 
-@pytest.mark.parametrize(("ranks", "settings"), [(0, "--lora 4"), (2, "--vary-latent-steps")])
+@pytest.mark.parametrize(
+    ("ranks", "settings"), [(0, "--lora 4"), pytest.param(2, "--vary-latent-steps", marks=pytest.mark.slow)]
+)
 def test_kept_models_open_during_a_run_and_change_nothing(qwen, examples, tmp_path, ranks, settings, capsys):
     flags = [*tiny_flags(qwen, examples), "--steps", 10 if ranks else 30, "--batch-size", 2, *settings.split()]
     folder, whole = tmp_path / "run", tmp_path / "whole"

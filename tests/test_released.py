@@ -92,7 +92,7 @@ def test_a_finished_run_and_its_predictions(released, format, qwen, examples, tm
         assert json.loads(capsys.readouterr().out)["conditions"][0]["grounding"] == before[0]["grounding"]
 
 
-@pytest.mark.parametrize("ranks", [0, 2], ids=["python", "deepspeed"])
+@pytest.mark.parametrize("ranks", [0, pytest.param(2, marks=pytest.mark.slow)], ids=["python", "deepspeed"])
 def test_an_interrupted_run_ends_as_it_would_have(released, format, qwen, tmp_path, ranks):
     # After format 1, these examples get other targets and another split, and the field Kind is refused.
     records = read_lines(write_awkward_examples(tmp_path))

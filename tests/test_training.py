@@ -330,8 +330,10 @@ def test_a_run_from_a_later_format_is_refused(tmp_path):
         runs.load(str(tmp_path))
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("ranks", [0, 2])
+@pytest.mark.parametrize(
+    ("ranks", "kills"),
+    [(0, 2), pytest.param(0, 20, marks=pytest.mark.slow), pytest.param(2, 20, marks=pytest.mark.slow)],
+)
 def test_kill_9_at_random_moments_changes_nothing(qwen, examples, tmp_path, ranks, kills):
     rng, folder = random.Random(ranks), tmp_path / "killed"
     flags = [*tiny_flags(qwen, examples), "--steps", 6 * kills + 10, "--batch-size", 3, "--save-every", 2]

@@ -46,18 +46,30 @@ def train_plainly(flags, folder):
 @pytest.mark.parametrize(
     ("backbone", "ranks", "settings", "config"),
     [
-        ("qwen", 1, "--batch-size 4", "ds_zero3.json"),
+        pytest.param("qwen", 1, "--batch-size 4", "ds_zero3.json", marks=pytest.mark.slow),
         ("qwen", 2, "--batch-size 4", "ds_zero3.json"),
         ("qwen", 2, "--token-budget 1 --workers 1 --eval-every 2 --vary-latent-steps", "ds_zero3.json"),
         ("tied", 2, "--token-budget 1 --mode sft", "ds_zero3.json"),
         ("qwen", 2, "--token-budget 200 --mode text", "ds_zero3.json"),
-        ("qwen3", 2, "--token-budget 1 --lora 4 --assign matched --keep-every 3", "ds_zero3.json"),
+        pytest.param(
+            "qwen3",
+            2,
+            "--token-budget 1 --lora 4 --assign matched --keep-every 3",
+            "ds_zero3.json",
+            marks=pytest.mark.slow,
+        ),
         ("qwen35", 2, "--token-budget 200 --steps 3", "ds_zero3.json"),
         pytest.param("qwen35", 2, "--token-budget 200 --lora 4", "ds_zero3_low_memory.json", marks=pytest.mark.slow),
         pytest.param("qwen35", 2, "--token-budget 200", "ds_zero3_low_memory.json", marks=pytest.mark.slow),
         pytest.param("smol2", 2, "--token-budget 1 --cache-images", "ds_zero3.json", marks=pytest.mark.slow),
         ("smol", 2, "--token-budget 1 --cache-images --head similarity --visual-layer 1", "ds_zero3.json"),
-        ("qwen", 2, "--token-budget 1 --vary-latent-steps --keep-every 2", "ds_zero3_low_memory.json"),
+        pytest.param(
+            "qwen",
+            2,
+            "--token-budget 1 --vary-latent-steps --keep-every 2",
+            "ds_zero3_low_memory.json",
+            marks=pytest.mark.slow,
+        ),
         pytest.param(
             "qwen", 2, "--token-budget 1 --visual-layer 1", "ds_zero3_low_memory.json", marks=pytest.mark.slow
         ),
@@ -129,6 +141,7 @@ def test_resuming_on_another_number_of_ranks(qwen, examples, tmp_path, before, a
     assert_same_update(folder, *train_plainly(flags, tmp_path))
 
 
+@pytest.mark.slow
 def test_an_error_on_one_rank_ends_all_with_its_cause(qwen, tmp_path):
     examples = write_awkward_examples(tmp_path)
     flags = [*tiny_flags(qwen, examples), "--steps", 10_000, "--held-out", 0, "--workers", 1]
