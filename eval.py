@@ -29,7 +29,6 @@ from evaluation.loop import INTERVENTIONS, Condition, answer_all, join_ranks, sc
 from evaluation.pictures import PROBES, make_sheet
 from evaluation.report import Case, Results
 from evaluation.scores import Score, add_grounding, compare, read_judged, read_saved, score, truth_of
-from runs import RUNS, default_checkpoint
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -59,7 +58,7 @@ def make_parser() -> argparse.ArgumentParser:
         choices=[*INTERVENTIONS, "all"],
         help=f"what to feed as the steps. {ways}",
     )
-    add("--out", type=Path, default=RUNS / "predictions", help="the folder for replies (default: %(default)s)")
+    add("--out", type=Path, default=runs.RUNS / "predictions", help="the folder for replies (default: %(default)s)")
     add("--sheet", type=Path, metavar="PNG", help="draw some right and some wrong answers, with their probes")
     add("--predictions", type=Path, metavar="FILE", help="score these saved replies instead of a model")
     add("--compare", type=Path, nargs=2, metavar=("A", "B"), help="the paired difference of two prediction files")
@@ -98,7 +97,7 @@ def conditions_of(args: argparse.Namespace, saved: runs.SavedModel) -> list[Cond
 
 def score_models(args: argparse.Namespace, machine: Machine) -> Results:
     """All are checked before any answers. Then they are loaded one at a time, and asked the same questions."""
-    args.checkpoint = args.checkpoint or [default_checkpoint(or_starter=False)]
+    args.checkpoint = args.checkpoint or [runs.default_checkpoint(or_starter=False)]
     models = [runs.SavedModel(name, machine) for name in args.checkpoint]
     if len({saved.folder.resolve() for saved in models}) < len(models):
         raise UserError("--checkpoint names one model twice")

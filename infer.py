@@ -21,7 +21,6 @@ from common.machine import choose_machine
 from config import MAX_LATENT_STEPS, Once, whole_number
 from evaluation.benchmarks import unlabelled
 from evaluation.pictures import PROBES, draw_sheet, probe_of
-from runs import default_checkpoint, one_with_latent_steps
 
 
 def fields_of(reply: Reply) -> dict[str, Any]:
@@ -35,12 +34,12 @@ def answer_one(args: argparse.Namespace) -> None:
             raise UserError(f"--probe {args.probe}: must be a new picture, and not one of the images")
         check_picture(args.probe, PROBES)
 
-    name = args.checkpoint or default_checkpoint(or_starter=True)
+    name = args.checkpoint or runs.default_checkpoint(or_starter=True)
     model, prompter, run = runs.load(name, args.latent_steps, bool(args.probe), args.device, args.dtype)
     if args.probe and run and run.config.mode != "regular":
         raise UserError(
             f"--probe: {name} is a baseline (--mode {run.config.mode}), and takes no latent steps; "
-            f"try --checkpoint {one_with_latent_steps()}"
+            f"try --checkpoint {runs.one_with_latent_steps()}"
         )
     if args.probe and not (model.regformer and model.T and images):
         raise UserError(
@@ -64,7 +63,7 @@ def answer_many(args: argparse.Namespace) -> None:
         raise UserError("--image and --probe go with --question; the lines of --questions name their own images")
     questions = unlabelled(args.questions)
     saved = runs.SavedModel(
-        args.checkpoint or default_checkpoint(or_starter=True), choose_machine(args.device, args.dtype)
+        args.checkpoint or runs.default_checkpoint(or_starter=True), choose_machine(args.device, args.dtype)
     )
     answerer = Answerer(saved, args.batch_size, args.max_new_tokens, args.latent_steps, probe=False)
     for question, reply in zip(progress(questions, "answering"), answerer.replies(questions), strict=True):

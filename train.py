@@ -63,9 +63,10 @@ def train(plan: start.Plan, run: Run, loader: Loader, launch: Launch) -> None:
             for micro in micro_batches:
                 losses = forward(engine, micro, config)  # Eq. 7, 9 and 10, each (B,)
                 loss = total_loss(losses, config.lambdas)  # Eq. 11: (B,)
-                # The micro-batch's share of the mean over the whole batch. Its weight is 1, unless it is a filler.
+                # The micro-batch's share of the mean over the whole batch. Its weight is 1, or 0 if it is there
+                # only to keep this GPU in step with the others.
                 share = loss.sum() * micro.weight / config.batch_size
-                # The GPUs' shares must add up, but DeepSpeed takes their mean. So each counts once for every GPU.
+                # The shares must add up, but DeepSpeed averages over the GPUs, so we multiply by their number.
                 engine.backward(share * rank_count(), scale_wrt_gas=False)
                 scored += by_example(micro, losses)
             stop_if_a_loss_is_not_finite(scored, loader)
