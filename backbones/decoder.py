@@ -5,10 +5,12 @@ Shapes: B examples, L prompt positions, S new positions, K positions so far, n v
 
 import copy
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from backbones.families import Family
@@ -92,6 +94,7 @@ class Decoder(nn.Module):
 # it can be wrong with no sign. The two small caches below stand in for it during one call, and change nothing in place.
 
 KV = tuple[Tensor, Tensor]  # one pass's keys and values in one layer, each (B, heads, S, head width)
+SHORT_PROMPT = 256  # tokens
 
 
 class AttentionCache:
@@ -111,7 +114,11 @@ class AttentionCache:
 def call_attention_layer(layer: nn.Module, h: Tensor, where: Positions, chunks: tuple[KV, ...]) -> tuple[Tensor, tuple]:
     """Its past is what each pass added."""
     cache = AttentionCache(chunks)
-    h = layer(h, attention_mask=where.mask, position_embeddings=where.rotary, cache=cache)
+    # On a CPU, fused attention has a slow backward pass in bfloat16. The plain formula keeps L x L scores in memory,
+    # so it takes over only for short prompts.
+    is_slow = h.is_cpu and h.dtype == torch.bfloat16 and torch.is_grad_enabled()
+    with sdpa_kernel(SDPBackend.MATH) if is_slow and not chunks and h.shape[1] <= SHORT_PROMPT else nullcontext():
+        h = layer(h, attention_mask=where.mask, position_embeddings=where.rotary, cache=cache)
     if torch.is_grad_enabled():
         return h, (*chunks, cache.new)
     return h, (cache.joined,)  # with no backward pass to come, one joined chunk is the cheaper

@@ -362,3 +362,17 @@ def test_kill_9_at_random_moments_changes_nothing(qwen, examples, tmp_path, rank
     finish(fork("train.py", "--resume", "--out", folder, ranks=ranks))
     torch.testing.assert_close(weights_of(folder), weights_of(tmp_path / "whole"), rtol=0, atol=0)
     assert metrics_of(folder) == metrics_of(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_on_a_cpu_bfloat16_gives_the_gradient_of_float32(smol, examples, checkpointing):
+    """The two take different attention kernels over a short prompt."""
+    half, full = make_model(smol, 4, checkpointing, torch.bfloat16), make_model(smol, 4)
+    full.load_state_dict(half.state_dict())  # the same rounded weights
+    (micro,) = make_loader(smol, examples).micro_batches(range(6), 4, "")
+    gradients = []
+    for model in (half, full):
+        engine = OneProcess(model, torch.optim.SGD(model.parameters()), 0, torch.device("cpu"))
+        sum(train.forward(engine, micro, Config()).values()).sum().backward()
+        gradients.append(torch.cat([p.grad.float().flatten() for p in model.loop.parameters()]))
+    assert (gradients[0] - gradients[1]).norm() < 0.05 * gradients[1].norm()
