@@ -261,3 +261,18 @@ def test_another_trainers_folder_loads_or_is_refused_in_a_line(qwen, examples, t
     else:
         with pytest.raises(UserError, match=f"^{folder}: .*{cause}.*$"):
             answer(folder)
+
+
+def test_a_run_outlives_the_adapter_that_it_went_on_from(lora_run, qwen, examples, tmp_path):
+    """As when a release ships another starter."""
+    earlier = shutil.copytree(lora_run, tmp_path / "earlier")
+    flags = [*tiny_flags(earlier, examples), "--latent-steps", 3]
+    call(train, *flags, "--out", tmp_path / "finished")
+    train_until(1, *flags, "--out", tmp_path / "stopped")
+    before = latent_steps(tmp_path / "finished")
+
+    shutil.rmtree(earlier)
+    call(train, *tiny_flags(qwen, examples), "--lora", 2, "--regformer-width", 8, "--steps", 1, "--out", earlier)
+    torch.testing.assert_close(latent_steps(tmp_path / "finished"), before, rtol=0, atol=0)
+    call(train, "--resume", "--out", tmp_path / "stopped")
+    torch.testing.assert_close(weights_of(tmp_path / "stopped"), weights_of(tmp_path / "finished"), rtol=0, atol=0)
