@@ -33,7 +33,7 @@ DARKEST = 0.4  # the brightness left where a step does not look
 ROLES = {"subject": (255, 30, 30), "object": (20, 110, 255)}  # red and blue, as in the paper
 OUTLINE = 7  # pixels
 ON_A_SHEET = 3  # right answers, and as many wrong ones
-TOO_FLAT = 0.1  # a map with less focus than this points at nothing
+TOO_FLAT = 0.05  # with less focus than this, the starter's peaks are little better than one fixed place
 
 
 class Probe(NamedTuple):
