@@ -5,7 +5,7 @@ Shapes: B examples, L prompt positions, S new positions, K positions so far, n v
 
 import copy
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -94,7 +94,6 @@ class Decoder(nn.Module):
 # it can be wrong with no sign. The two small caches below stand in for it during one call, and change nothing in place.
 
 KV = tuple[Tensor, Tensor]  # one pass's keys and values in one layer, each (B, heads, S, head width)
-SHORT_PROMPT = 256  # tokens
 
 
 class AttentionCache:
@@ -111,13 +110,21 @@ class AttentionCache:
         return self.joined
 
 
+SHORT_PROMPT = 256  # tokens; plain attention keeps L x L scores in memory, which is too much for a long prompt
+
+
+def attention_kernel(h: Tensor, is_prompt: bool) -> AbstractContextManager:
+    """Torch's own choice, except in one case: on a CPU, its fused kernel has a slow backward pass in bfloat16."""
+    fused_is_slow = h.is_cpu and h.dtype == torch.bfloat16 and torch.is_grad_enabled()
+    if fused_is_slow and is_prompt and h.shape[1] <= SHORT_PROMPT:
+        return sdpa_kernel(SDPBackend.MATH)  # plain attention, as the formula is written
+    return nullcontext()
+
+
 def call_attention_layer(layer: nn.Module, h: Tensor, where: Positions, chunks: tuple[KV, ...]) -> tuple[Tensor, tuple]:
     """Its past is what each pass added."""
     cache = AttentionCache(chunks)
-    # On a CPU, fused attention has a slow backward pass in bfloat16. The plain formula keeps L x L scores in memory,
-    # so it takes over only for short prompts.
-    is_slow = h.is_cpu and h.dtype == torch.bfloat16 and torch.is_grad_enabled()
-    with sdpa_kernel(SDPBackend.MATH) if is_slow and not chunks and h.shape[1] <= SHORT_PROMPT else nullcontext():
+    with attention_kernel(h, is_prompt=not chunks):
         h = layer(h, attention_mask=where.mask, position_embeddings=where.rotary, cache=cache)
     if torch.is_grad_enabled():
         return h, (*chunks, cache.new)
