@@ -91,6 +91,13 @@ def partial_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
+def numbered(path: Path, suffix: str = "") -> Iterator[Path]:
+    """Names to try until one is free: out/small, out/small-2, and so on. The number goes before the suffix."""
+    yield path
+    for number in itertools.count(2):
+        yield path.with_name(f"{path.name.removesuffix(suffix)}-{number}{suffix}")
+
+
 def remove(folder: Path, patterns: Sequence[str]) -> None:
     for path in {path for pattern in patterns for path in folder.glob(pattern)}:
         if path.is_dir():

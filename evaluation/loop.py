@@ -23,7 +23,7 @@ from torch import Tensor
 from ask import Reply, read_steps, replies_of
 from backbones.prompt import Batch
 from common.console import UserError, progress
-from common.files import code_digest, drop_torn_line, lock, replacing
+from common.files import code_digest, drop_torn_line, lock, numbered, replacing
 from common.machine import TIMEOUT, Value, all_gather, is_first_rank, on_first_rank, rank_count, this_rank
 from common.records import json_lines
 from evaluation.answerer import Answerer, Prompt, make_batches
@@ -350,8 +350,7 @@ def append_file(path: Path, records: Iterable[Record]) -> None:
 def finish_file(path: Path, records: Iterable[Record]) -> Path:
     """Write a complete file, and return where. One of that name that differs is the user's, and is left alone."""
     text = "".join(json.dumps(record) + "\n" for record in records)
-    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
-    free = next(p for p in itertools.chain([path], numbered) if not p.exists() or p.read_bytes() == text.encode())
+    free = next(p for p in numbered(path, path.suffix) if not p.exists() or p.read_bytes() == text.encode())
     with replacing(free) as file:
         file.write(text)
     return free

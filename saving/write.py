@@ -1,6 +1,5 @@
 """Writing a model into a folder, as `ReGuLaR.from_pretrained` and transformers load it."""
 
-import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,7 +12,7 @@ from torch import Tensor
 from backbones.backbone import NEEDS_MERGING, NEEDS_OUR_CLASS, NEEDS_OUR_CODE, Backbone
 from backbones.weights import save_weights
 from common.console import UserError
-from common.files import ROOT, new_folder, sync
+from common.files import ROOT, new_folder, numbered, sync
 from common.machine import gathered, is_first_rank, on_first_rank
 from common.variants import SimilarityReGFormer
 from config import IMAGE_SETTINGS, Config
@@ -31,8 +30,7 @@ def save_model(model: Any, folder: Path, run: Run | None) -> None:
     weights = collect(model)
 
     def write_new() -> None:
-        numbered = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(2))
-        free = next(path for path in itertools.chain([folder], numbered) if not (path.exists() and any(path.iterdir())))
+        free = next(path for path in numbered(folder) if not (path.exists() and any(path.iterdir())))
         with new_folder(free) as partial:
             write_model(model, weights, record_of(model, partial))
         if free != folder:  # an error, or the old model would pass for this one; but the training is not lost

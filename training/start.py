@@ -1,7 +1,6 @@
 """What comes before the first optimiser step: reading the flags, taking a folder, and checking the inputs."""
 
 import argparse
-import itertools
 import math
 import os
 import random
@@ -19,7 +18,7 @@ import torch
 from backbones.prompt import Prompter
 from common.console import UserError
 from common.corpus import Corpus
-from common.files import PARTIALS, lock, remove, replacing, save_picture
+from common.files import PARTIALS, lock, numbered, remove, replacing, save_picture
 from common.machine import all_gather, choose_machine, is_first_rank, on_first_rank, wait_for_all
 from common.photos import Seen, held_out_examples, photos_of
 from common.sheet import COLUMNS, ROWS, draw_examples
@@ -286,8 +285,7 @@ def claim(out: str | None, config: Config, resumed: Run | None, afterwards: Exit
             raise UserError(f"{resumed.folder}: another process has just finished this run")
         remove(resumed.folder, HALF_WRITTEN)
         return resumed.folder
-    numbered = (f"{config.preset}-{number}" for number in itertools.count(2))
-    for folder in [Path(out)] if out else (RUNS / name for name in itertools.chain([config.preset], numbered)):
+    for folder in [Path(out)] if out else numbered(RUNS / config.preset):
         afterwards.callback(remove_if_empty, [path for path in (folder, *folder.parents) if not path.exists()])
         if not in_the_way(folder) and lock(folder / ".lock", afterwards) and not in_the_way(folder):
             remove_unless_begun(folder)  # what a killed start has left
