@@ -40,9 +40,7 @@ class Config:
     vary_latent_steps: bool = setting(
         False, "draw T from 1 to 16 for each optimiser step; validation and answering keep --latent-steps"
     )
-    extra_latent_steps: int = setting(
-        0, "add 1 to this many latent steps to T in half of the optimiser steps; --latent-steps alone sets it to 0"
-    )
+    extra_latent_steps: int = setting(0, "add 1 to this many latent steps to T in half of the optimiser steps")
     assign: str = setting(
         "sample",
         "which target a latent step is taught; the paper samples",
@@ -128,16 +126,17 @@ PRESETS: dict[str, dict[str, Any]] = {
         "model": TOY,
         "data": TOY,
         "latent_steps": 10,  # one to find the arrow, one for each of eight hops, and one to name the shape
-        "extra_latent_steps": 6,  # or on some seeds, spare steps would lose the result that earlier ones found
+        "vary_latent_steps": True,  # the gradient through ten steps is so noisy at first that some seeds never learn
         "assign": "chain",
         "regformer_width": 64,
+        "lambda_ans": 0.1,  # this loss starts near 10, and at full weight it can undo the pretrained look-ups
         "lambda_rel": 0.3,
         "lambda_attn": 1.0,  # at 0.3, the steps of some seeds do not learn to follow a trail in time
         "min_visual_tokens": 25,
         "max_visual_tokens": 64,
         "steps": 900,
         "batch_size": 32,
-        "lr": 7e-4,
+        "lr": 1e-3,
         "regformer_lr": 4e-3,
         "warmup": 0.1,
         "checkpointing": False,
@@ -258,7 +257,10 @@ def make_config(given: dict[str, Any], earlier: Config | None = None) -> Config:
     inherited = {name: getattr(earlier, name) for name in INHERITED} if earlier else {}
     if earlier and earlier.mode != "regular":
         del inherited["latent_steps"], inherited["vary_latent_steps"]
-    config = Config(**{"preset": preset} | PRESETS[preset] | inherited | given)
+    defaults = {"preset": preset} | PRESETS[preset]
+    if "latent_steps" in given or "extra_latent_steps" in given:
+        defaults["vary_latent_steps"] = False  # the flags say which T to train at
+    config = Config(**defaults | inherited | given)
     if config.lora and "lr" not in given:
         config.lr = max(config.lr, LORA_LR)
     if "total_visual_tokens" not in given:

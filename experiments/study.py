@@ -41,7 +41,8 @@ class Recipe(NamedTuple):
     short_share: float = 0  # of its steps, the first ones, in which it sees only the SHORT questions
 
 
-# The toy preset orders the targets and reweights the losses. These flags undo each, and fix T as the paper does.
+# The toy preset varies T, orders the targets and reweights the losses. These flags undo each. Every run here also gives
+# the answer loss the paper's weight of 1.
 FIXED_T, SAMPLED, PAPERS_WEIGHTS = "--latent-steps 10", "--assign sample", "--lambda-rel 1 --lambda-attn 0.1"
 RECIPES = {
     "ReGuLaR": Recipe(f"{FIXED_T} {SAMPLED} {PAPERS_WEIGHTS}", rates=(2.5e-4, 5e-4)),
@@ -49,7 +50,7 @@ RECIPES = {
     "ordered targets, reweighted losses": Recipe(FIXED_T, rates=(5e-4,)),
     "text rationale": Recipe("--mode text", rates=(4e-3,)),
     # Among long trails, or at a rate of 1e-3, plain fine-tuning fails on some seeds to learn even the short ones.
-    "plain fine-tuning": Recipe("--mode sft", rates=(2.5e-4,), short_share=0.25),
+    "plain fine-tuning": Recipe("--mode sft", rates=(2.5e-4, 5e-4), short_share=0.25),
 }
 # Is the order of the targets all that matters in our variant? One seed asks.
 ON_SEED_0 = RECIPES | {"ordered targets alone": Recipe(f"{FIXED_T} {PAPERS_WEIGHTS}", rates=(5e-4,))}
@@ -139,7 +140,7 @@ class Study:
     def train_flags(self, folder: Path, seed: int, steps: int) -> list[object]:
         flags = ["--preset", "toy", "--seed", seed, "--out", folder, *self.machine_flags]
         flags += ["--workers", 0, "--cache-images", "--held-out", 0, "--eval-every", 0]
-        flags += ["--steps", steps, "--warmup", min(1, WARMUP / steps)]
+        flags += ["--steps", steps, "--warmup", min(1, WARMUP / steps), "--lambda-ans", 1]
         return [*flags, "--resume"] if (folder / "run.json").exists() else flags
 
     def inputs(self, seed: int) -> Path:

@@ -4,7 +4,10 @@ import functools
 import json
 import math
 import statistics
+import subprocess
+import sys
 from collections import Counter, defaultdict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,7 +23,7 @@ from config import make_config
 from data import read_examples
 from experiments import demo
 from tests.fixtures import make_loader, tiny_flags
-from tests.launching import call
+from tests.launching import ROOT, call
 from toy import pretrain, scenes
 
 STEP_OF = {"left of": (0, -1), "right of": (0, 1), "above": (-1, 0), "below": (1, 0)}
@@ -107,17 +110,19 @@ def test_extra_latent_steps_lengthen_half_of_the_optimiser_steps(qwen, examples)
 
 
 @pytest.mark.parametrize(
-    ("given", "most"),
+    ("given", "least", "most"),
     [
-        ({}, 16),
-        ({"latent_steps": 4}, 4),
-        ({"latent_steps": 4, "extra_latent_steps": 2}, 6),
-        ({"mode": "sft"}, 0),
-        ({"vary_latent_steps": True}, 16),
+        ({}, 1, 16),
+        ({"latent_steps": 20}, 20, 20),
+        ({"latent_steps": 4, "extra_latent_steps": 2}, 4, 6),
+        ({"extra_latent_steps": 6}, 10, 16),
+        ({"mode": "sft"}, 0, 0),
+        ({"vary_latent_steps": False}, 10, 10),
+        ({"latent_steps": 4, "vary_latent_steps": True}, 1, 16),
     ],
 )
-def test_the_toy_takes_extra_latent_steps_unless_it_is_given_a_t(given, most):
-    assert make_config({"preset": "toy"} | given).most_latent_steps == most
+def test_the_toy_varies_t_unless_the_flags_say_which_to_train_at(given, least, most):
+    assert make_config({"preset": "toy"} | given).trained_latent_steps == range(least, most + 1)
 
 
 @pytest.mark.parametrize("given", [{"mode": "text"}, {"vary_latent_steps": True}, {"latent_steps": 60}])
@@ -146,3 +151,16 @@ def test_the_demo_prints_the_figures_of_eval_py(tmp_path, capsys):
         assert ["T", "=", str(T), *by_hops, f"{row['accuracy']:.1f}"] in map(str.split, printed.splitlines())
     own, swapped = scores[3, "none"]["accuracy"], scores[3, "swap"]["accuracy"]
     assert f"{swapped:.0f}% in place of {own:.0f}%" in printed and own > 15  # or two scores of 0 would agree
+
+
+@pytest.mark.slow
+def test_make_demo_learns_on_a_hard_seed(tmp_path):
+    """Trained at T = 10 or more from the start, this seed stays near guessing."""
+    variables = f"BIN={Path(sys.executable).parent}", f"OUT={tmp_path / 'demo'}", "SEED=4711"
+    done = subprocess.run(["make", "-o", "install", "demo", *variables], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    rows = [line.split() for line in done.stdout.splitlines() if line.startswith("  T =")]
+    percent = {int(T): [float(figure) for figure in figures] for _, _, T, *figures in rows}  # by hops, and then all
+    assert percent[10][-1] >= 95 and percent[16][-1] >= 95
+    assert min(percent[4][:4]) >= 90 and max(percent[4][6:9]) < 60
+    assert Image.open(tmp_path / "demo" / "probe.png").width > 500
