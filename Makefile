@@ -10,7 +10,7 @@ FLAGS :=
 demo: export HF_HUB_DISABLE_PROGRESS_BARS := 1
 demo: export OMP_NUM_THREADS := 1
 demo: install
-	@echo "Training a tiny Qwen2.5-VL to follow a trail of arrows, for about four minutes"
+	@echo "Training a tiny Qwen2.5-VL to follow a trail of arrows, for about three minutes"
 	@$(BIN)/python train.py --preset toy --seed $(SEED) --save-every 0 --out $(OUT) $(FLAGS)
 	@echo
 	@$(BIN)/python -m experiments.demo $(OUT)
