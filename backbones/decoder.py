@@ -125,11 +125,12 @@ class AttentionCache:
     def join(self, part: int) -> Tensor:
         return torch.cat([chunk[part] for chunk in self.chunks], dim=2)
 
-    def recipe(self, saved: Tensor) -> Callable[[], Tensor]:
-        """Outside a checkpoint, autograd keeps this in place of a tensor, and calls it in the backward pass.
+    def how_to_rebuild(self, saved: Tensor) -> Callable[[], Tensor]:
+        """Given a tensor that autograd would keep for the backward pass, a function that makes it again.
 
-        Two kinds of tensor are too large to keep for every step: the joined keys and values, and a linear layer's
-        transposed weight, which would keep the gathered copy alive after ZeRO-3 has released it.
+        Autograd keeps the function instead. Two kinds of tensor are too large to keep for every step. The joined keys
+        and values are joined again from the chunks. A linear layer's transposed weight is transposed again from its
+        parameter, or it would keep the gathered copy alive after ZeRO-3 has released it. All others are kept as usual.
         """
         for part, joined in enumerate(self.joined):
             if saved is joined:
@@ -137,7 +138,7 @@ class AttentionCache:
         if self.joined and saved.shape[2:] == self.joined[0].shape[2:]:  # either of them, copied for each query head
             copies = saved.shape[1] // self.joined[0].shape[1]
             return partial(saved.detach()[:, ::copies].clone().repeat_interleave, copies, dim=1)
-        if isinstance(saved._base, nn.Parameter) and saved.stride() == saved._base.stride()[::-1]:
+        if isinstance(saved._base, nn.Parameter) and saved.stride() == saved._base.stride()[::-1]:  # weight.t()
             return saved._base.t
         kept = saved if saved.is_leaf else saved.detach()  # an output that its own node held could never be freed
         return lambda: kept
@@ -159,7 +160,7 @@ def call_attention_layer(
 ) -> tuple[Tensor, tuple]:
     """Its past is what each pass added. With `lean`, it keeps no large tensor for the backward pass."""
     cache = AttentionCache(chunks)
-    keeping = saved_tensors_hooks(cache.recipe, operator.call) if lean else nullcontext()
+    keeping = saved_tensors_hooks(cache.how_to_rebuild, operator.call) if lean else nullcontext()
     with attention_kernel(h, is_prompt=not chunks), keeping:
         h = layer(h, attention_mask=where.mask, position_embeddings=where.rotary, cache=cache)
     joined, cache.joined = cache.joined, ()
