@@ -1,6 +1,6 @@
 """The paper's ablation on the toy task: train, score, and write a table and a chart. Run it again to go on.
 
-Five recipes share each seed's backbone and scenes, and get the same number of steps. A run stops sooner only if it
+Six recipes share each seed's backbone and scenes, and get the same number of steps. A run stops sooner only if it
 has learned the task. A recipe with several learning rates tries each on seed 0, and takes the best to the other seeds.
 """
 
@@ -20,7 +20,7 @@ from common.console import UserError, run_command
 from common.files import code_digest, lock, write_json
 from common.machine import choose_machine
 from config import add_machine_flags, whole_number
-from experiments.study import EVERY, ON_SEED_0, RECIPES, Study, Trial, best_rates, draw_chart, tables
+from experiments.study import EVERY, RECIPES, Study, Trial, best_rates, draw_chart, tables
 
 STUDIED_CODE = [f"{name}.py" for name in ("config", "data", "losses", "model", "regformer", "runs", "train")]
 STUDIED_CODE += [f"{folder}/*.py" for folder in ("backbones", "common", "evaluation", "saving", "toy", "training")]
@@ -61,7 +61,7 @@ def main() -> None:
         lock(args.out / ".lock", held, wait=True)
         claim(args.out, args.steps)
         each("drawing scenes and pretraining", study.prepare, seeds)
-        on_seed_0 = [Trial(name, rate, seed=0) for name, recipe in ON_SEED_0.items() for rate in recipe.rates]
+        on_seed_0 = [Trial(name, rate, seed=0) for name, recipe in RECIPES.items() for rate in recipe.rates]
         curves = each("training on seed 0", study.learn, on_seed_0)
         trials = [trial._replace(seed=seed) for seed in seeds for trial in best_rates(curves)]
         scores = each("training on the other seeds, and scoring", study.score, trials)

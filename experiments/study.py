@@ -47,13 +47,12 @@ FIXED_T, SAMPLED, PAPERS_WEIGHTS = "--latent-steps 10", "--assign sample", "--la
 RECIPES = {
     "ReGuLaR": Recipe(f"{FIXED_T} {SAMPLED} {PAPERS_WEIGHTS}", rates=(2.5e-4, 5e-4)),
     "ReGuLaR without ReGFormer": Recipe(f"{FIXED_T} {SAMPLED} --lambda-rel 0 --lambda-attn 0", rates=(2.5e-4, 5e-4)),
+    "ordered targets alone": Recipe(f"{FIXED_T} {PAPERS_WEIGHTS}", rates=(5e-4,)),
     "ordered targets, reweighted losses": Recipe(FIXED_T, rates=(5e-4,)),
     "text rationale": Recipe("--mode text", rates=(4e-3,)),
     # Among long trails, or at a rate of 1e-3, plain fine-tuning fails on some seeds to learn even the short ones.
     "plain fine-tuning": Recipe("--mode sft", rates=(2.5e-4, 5e-4), short_share=0.25),
 }
-# Is the order of the targets all that matters in our variant? One seed asks.
-ON_SEED_0 = RECIPES | {"ordered targets alone": Recipe(f"{FIXED_T} {PAPERS_WEIGHTS}", rates=(5e-4,))}
 SHORT = kind_of(0), kind_of(1)
 NEW_SCENES = {"validation": 100, "test": 400}  # for scoring a run as it trains, and at its end
 WARMUP = 70  # optimiser steps in which the learning rate rises, however long the run is
@@ -164,7 +163,7 @@ class Study:
 
     def stages(self, trial: Trial) -> list[Stage]:
         folder, inputs = self.folder_of(trial), self.inputs(trial.seed)
-        short = int(ON_SEED_0[trial.name].short_share * self.steps) // EVERY * EVERY
+        short = int(RECIPES[trial.name].short_share * self.steps) // EVERY * EVERY
         first = Stage(folder / "short-trails", inputs / "short.jsonl", before=0, steps=short)
         second = Stage(folder / "all-trails", inputs / "examples.jsonl", before=short, steps=self.steps - short)
         return [first, second] if short else [second]
@@ -187,7 +186,7 @@ class Study:
         curve: Curve = dict(json.loads(saved.read_bytes())) if saved.exists() else {}
         for stage in self.stages(trial):
             end = stage.before + stage.steps
-            flags = [*self.train_flags(stage.folder, trial.seed, stage.steps), *ON_SEED_0[trial.name].flags.split()]
+            flags = [*self.train_flags(stage.folder, trial.seed, stage.steps), *RECIPES[trial.name].flags.split()]
             flags += ["--lr", trial.rate, "--model", model, "--data", stage.data, "--keep-every", EVERY]
             model = stage.kept(end)  # the next stage starts from it
             if is_over(curve, end):
@@ -230,13 +229,13 @@ class Study:
 Seed = dict[str, Any]  # Study.score of one run
 Results = dict[str, list[Seed]]  # by recipe
 TABLED_HOPS = 1, 4, 8
-# Each learning curve is labelled where it first reaches this accuracy, and this many points to the right and up.
+# The recipes in the chart. Each is labelled where it first reaches this accuracy, so many points to the right and up.
 LABELS = {
-    "ReGuLaR": (65, (-8, 4)),
-    "ReGuLaR without ReGFormer": (97, (8, 16)),
-    "ordered targets, reweighted losses": (97, (2, 16)),
-    "text rationale": (95, (26, -12)),
-    "plain fine-tuning": (63, (8, -12)),
+    "ReGuLaR": (60, (12, 0)),
+    "ReGuLaR without ReGFormer": (70, (14, 0)),
+    "ordered targets, reweighted losses": (95, (8, 22)),
+    "text rationale": (95, (1, 32)),
+    "plain fine-tuning": (63, (16, -14)),
 }
 
 
@@ -299,11 +298,11 @@ def draw_chart(results: Results, path: Path) -> None:
     learning, by_hops = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
     have_learned = []  # their lines by hops lie on top of each other, so their labels are stacked
 
-    for number, (name, seeds) in enumerate(results.items()):
-        color, curve = f"C{number}", mean_curve(seeds)
+    for number, (name, (height, offset)) in enumerate(LABELS.items()):
+        color, seeds = f"C{number}", results[name]
+        curve = mean_curve(seeds)
         examples = [thousands(step) for step in curve]
         learning.plot(examples, list(curve.values()), color=color, linewidth=2)
-        height, offset = LABELS[name]
         step = next((step for step in curve if curve[step] >= height), max(curve))
         label(learning, name, (thousands(step), curve[step]), offset, color)
 
@@ -317,7 +316,7 @@ def draw_chart(results: Results, path: Path) -> None:
 
     by_hops.fill_between(HOPS, best_shortcut(seed["trial"].seed for seed in results["ReGuLaR"]), color="0.9")
     by_hops.text(0.2, 33, "within reach of the best shortcut", color="0.35")
-    by_hops.set(title="Accuracy at the end", xlabel="hops in the trail", xlim=(0, max(HOPS)), ylim=(30, 105))
+    by_hops.set(title="Accuracy at the end", xlabel="hops in the trail", xlim=(0, max(HOPS)), ylim=(30, 109))
     learning.set(title="Accuracy while learning", xlabel="thousands of examples seen", ylabel="% right", xlim=0)
     for axes in (learning, by_hops):
         axes.spines[["top", "right"]].set_visible(False)

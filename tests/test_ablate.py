@@ -54,7 +54,7 @@ def test_the_best_rate_goes_on_to_every_seed_and_the_report_by_hand(tmp_path, mo
         f"| ReGuLaR without ReGFormer | 0.0005 | never, never | {by_hops} | 30, 30 | 7, 7 |",
         f"| plain fine-tuning | 0.0005 | never, never | {by_hops} |  | 7, 7 |",
         "| ReGuLaR | 0.0005 | 10 | 99 |",
-        "| ordered targets alone | 0.0005 | never | 70 |",
+        f"| ordered targets alone | 0.0005 | never, never | {by_hops} |  | 7, 7 |",
         "| ReGuLaR without ReGFormer | 0.00025 | never | 60 |",
     } <= set(report.splitlines())
     assert report in capsys.readouterr().out and Image.open(tmp_path / "ablations.png").width > 500
@@ -106,7 +106,7 @@ def test_a_real_run_starts_on_short_trails_goes_on_after_a_stop_and_is_scored_as
 def test_regular_has_the_papers_settings_and_its_neighbours_change_only_what_their_names_say(tmp_path):
     def changes(name):
         shared = study.Study(tmp_path, 4000, choose_machine("cpu")).train_flags(tmp_path, seed=0, steps=4000)
-        flags = [*map(str, shared), *study.ON_SEED_0[name].flags.split()]
+        flags = [*map(str, shared), *study.RECIPES[name].flags.split()]
         config = make_config(given_settings(make_parser().parse_args(flags)))
         assert config.trained_latent_steps == range(10, 11) and config.lambda_ans == Config.lambda_ans
         return {key for key in ("assign", "lambda_rel", "lambda_attn") if vars(config)[key] != vars(Config())[key]}
