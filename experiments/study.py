@@ -235,7 +235,7 @@ LABELS = {
     "ReGuLaR without ReGFormer": (70, (14, 0)),
     "ordered targets, reweighted losses": (95, (8, 22)),
     "text rationale": (95, (1, 32)),
-    "plain fine-tuning": (63, (16, -14)),
+    "plain fine-tuning": (63, (16, -6)),
 }
 
 
@@ -295,7 +295,7 @@ def mean_curve(seeds: list[Seed]) -> Curve:
 def draw_chart(results: Results, path: Path) -> None:
     """Accuracy against examples seen, and by the trail's length. Each line is the mean of the seeds."""
     figure = Figure(figsize=(11, 4.4), layout="constrained")
-    learning, by_hops = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
+    learning, by_hops = figure.subplots(1, 2, sharey=True, width_ratios=[6, 5])
     have_learned = []  # their lines by hops lie on top of each other, so their labels are stacked
 
     for number, (name, (height, offset)) in enumerate(LABELS.items()):
@@ -312,7 +312,7 @@ def draw_chart(results: Results, path: Path) -> None:
             have_learned.append(name)
             label(by_hops, name, (max(HOPS), 95), (-4, -12 * len(have_learned)), color)
         else:
-            label(by_hops, name, (max(HOPS), accuracy[-1]), (-4, -10), color)
+            label(by_hops, name, (max(HOPS), accuracy[-1]), (-4, 34), color)
 
     by_hops.fill_between(HOPS, best_shortcut(seed["trial"].seed for seed in results["ReGuLaR"]), color="0.9")
     by_hops.text(0.2, 33, "within reach of the best shortcut", color="0.35")
