@@ -75,8 +75,8 @@ def test_training_takes_the_drawn_t_but_validation_and_answering_do_not(qwen, ex
     assert taken == [*drawn, 7] and len(set(drawn)) > 2 and runs.load(str(tmp_path))[0].T == 7
 
 
-def test_t_varies_only_if_asked_and_only_with_latent_steps():
-    assert not any(make_config({"preset": name}).vary_latent_steps for name in PRESETS)
+def test_t_varies_only_on_the_toy_or_if_asked_and_only_with_latent_steps():
+    assert [name for name in PRESETS if make_config({"preset": name}).vary_latent_steps] == ["toy"]
     earlier = make_config({"preset": "toy", "vary_latent_steps": True})
     assert [make_config(given, earlier).vary_latent_steps for given in ({}, {"mode": "sft"})] == [True, False]
     with pytest.raises(UserError, match="no --vary-latent-steps"):
