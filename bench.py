@@ -30,6 +30,7 @@ import transformers
 from scipy.stats import t as student
 
 from ask import ask_one
+from backbones.weights import load_stock
 from common.console import UserError, progress, run_command
 from common.files import ROOT
 from common.machine import Machine, choose_machine
@@ -76,7 +77,7 @@ def answering(folder: Path, machine: Machine) -> tuple[Callable[[], float], Call
     """One question: T latent steps and NEW_TOKENS words, and as many positions of the stock `generate`."""
     model = ReGuLaR.from_pretrained(folder, regformer=False, latent_steps=T, min_visual_tokens=1, dtype=machine.dtype)
     model.to(machine.device).eval()
-    stock = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=machine.dtype).to(machine.device)
+    stock = load_stock(folder, getattr(torch, machine.dtype)).to(machine.device)
     image = folder.with_name("0.jpg")
 
     def ours() -> None:

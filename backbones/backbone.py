@@ -92,12 +92,12 @@ class Backbone:
     def load_lora(self, folder: Path) -> None:
         from peft import LoraConfig, PeftModel
 
-        with blaming(f"{folder}: its adapter is damaged, or does not fit its base"):
+        with blaming(f"{folder}: peft could not load its adapter on its base"):
             config = LoraConfig.from_peft_type(
                 **json.loads((folder / ADAPTER_CONFIG).read_bytes()) | {"peft_type": "LORA"}
             )
             options = {"is_trainable": True, "autocast_adapter_dtype": False, "strict_adapter_check": "error"}
-            self.adapter = PeftModel.from_pretrained(self.stock, folder, config=config, **options)
+            self.adapter = PeftModel.from_pretrained(self.stock, folder, config=config, torch_device="cpu", **options)
 
     @property
     def lora_rank(self) -> int:

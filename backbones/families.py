@@ -79,16 +79,17 @@ def family_of(model_type: str, name: str = "the model") -> Family:
 
 
 def load_config(name: str) -> Any:
-    """A supported model's configuration, as that of a stock model. No code in its folder is ever run."""
+    """A supported model's configuration, as that of a stock model. It can ask for no code and no kernel."""
     with blaming(f"{name}: its config.json cannot be read"):
         model_type = PreTrainedConfig.get_config_dict(name)[0].get("model_type")
         if model_type is None:
             raise UserError(f"{name}: holds no model (config.json is missing or names no model_type)")
         family_of(model_type, name)
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False, attn_implementation="sdpa")
     if getattr(config, "quantization_config", None):
         raise UserError(f"{name}: its weights are quantized, which this code cannot run; use the unquantized model")
-    vars(config).pop("auto_map", None)
+    for other_code in ("auto_map", "fusion_config"):
+        vars(config).pop(other_code, None)
     if "hidden_act" in getattr(config, "regular", {}):  # Backbone.save put a guard in its place
         config.text_config.hidden_act = config.regular["hidden_act"]
     return config

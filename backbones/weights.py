@@ -31,7 +31,7 @@ NEVER_NEEDED = re.compile(r"rotary_emb\.inv_freq$|position_ids$|^mtp\.")
 def load_stock(folder: str | Path, dtype: torch.dtype) -> PreTrainedModel:
     """The pretrained model, as transformers has it. The paper's is Qwen/Qwen2.5-VL-7B-Instruct."""
     config = checked_config(Path(folder))
-    with blaming(f"{folder}: its weights are damaged or absent"), ExitStack() as afterwards:
+    with blaming(f"{folder}: transformers could not load it"), ExitStack() as afterwards:
         afterwards.callback(logging.set_verbosity, logging.get_verbosity())
         logging.set_verbosity_error()  # its report would call the weights that an edit of our code adds unexpected
         with torch.random.fork_rng(devices=[]):  # so that new weights are the same whether or not it loads in shards
@@ -40,7 +40,7 @@ def load_stock(folder: str | Path, dtype: torch.dtype) -> PreTrainedModel:
                 config=config,
                 dtype=dtype,
                 trust_remote_code=False,
-                attn_implementation="sdpa",  # it takes Decoder's boolean masks; eager attention would add them
+                use_kernels=False,  # or on CUDA it would fetch code from the hub, and run that in place of its own
             )
 
 

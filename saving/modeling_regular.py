@@ -44,6 +44,7 @@ class ReGuLaRForConditionalGeneration(Stock):
         renaming = get_checkpoint_conversion_mapping(Stock.__name__)
         renaming = renaming or get_checkpoint_conversion_mapping(Stock.config_class.model_type)
         register_checkpoint_conversion_mapping(cls.__name__, renaming or [], overwrite=True)
+        options.setdefault("use_kernels", False)  # on CUDA, the default fetches code from the hub
         model, report = super().from_pretrained(*args, output_loading_info=True, **options)
         if report["missing_keys"]:  # transformers would go on with random ones
             raise ValueError(f"weights are missing, such as {min(report['missing_keys'])}")

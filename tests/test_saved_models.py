@@ -190,7 +190,7 @@ def test_a_run_resumes_after_its_base_has_moved(qwen, tied, run, examples, tmp_p
 def test_an_adapter_that_does_not_fit_is_refused(lora_run, tmp_path):
     file = shutil.copytree(lora_run, tmp_path / "run") / "adapter_model.safetensors"
     edit_weights(file, lambda weights: {name.replace("layers", "blocks"): w for name, w in weights.items()})
-    with pytest.raises(UserError, match="does not fit its base"):
+    with pytest.raises(UserError, match="could not load its adapter on its base"):
         latent_steps(file.parent)
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(UserError, match="adapter is damaged"):

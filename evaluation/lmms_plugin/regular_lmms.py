@@ -30,7 +30,9 @@ class ReGuLaR(lmms):
         self._rank, self._world_size = self.accelerator.process_index, self.accelerator.num_processes
         is_recent = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device)[0] >= 8
         dtype = torch.bfloat16 if is_recent else torch.float32  # as in common/machine.py, which this cannot import
-        self.model = AutoModelForImageTextToText.from_pretrained(pretrained, trust_remote_code=True, dtype=dtype)
+        self.model = AutoModelForImageTextToText.from_pretrained(
+            pretrained, trust_remote_code=True, dtype=dtype, use_kernels=False
+        )
         if "added" not in getattr(self.model.config, "regular", {}):  # runs record this from format 3 on
             raise ValueError(
                 f"{pretrained} is a stock model, or an older run that needs `python prepare.py export` first"
