@@ -45,6 +45,7 @@ class Backbone:
         self.folder = Path(stock.name_or_path).absolute()  # that it was loaded from
         self.pretrained: dict[str, nn.Parameter] = dict(stock.named_parameters())
         self.adapter: Any = None  # with LoRA, peft's wrapper around `stock`
+        fuse_norms(stock)
         text_model, encoder, projector = self.family.take_apart(stock)
         self.width: int = text_model.config.hidden_size
         # cuDNN's attention, torch's first choice on an H100, can give NaN gradients at some lengths (pytorch 196678).
@@ -149,6 +150,20 @@ class Backbone:
         stop_tokens = [end_of_turn, *sorted(self.stop_tokens - {end_of_turn, None})]
         GenerationConfig(eos_token_id=stop_tokens, pad_token_id=end_of_turn).save_pretrained(folder)
         save_weights(revert_weight_conversion(empty, weights), folder / "model.safetensors")
+
+
+def fuse_norms(stock: nn.Module) -> None:
+    """Put torch's RMS norm, which is one kernel, in place of each stock one, which is eight. It takes the same weight.
+
+    Qwen3.5's have no `variance_epsilon`, and stay: they scale by 1 + weight, a sum that bfloat16 would round.
+    """
+    norm: Any
+    for name, norm in list(stock.named_modules()):
+        if type(norm).__name__.endswith("RMSNorm") and hasattr(norm, "variance_epsilon"):
+            shape = getattr(norm.weight, "ds_shape", norm.weight.shape)  # a sharded weight's own shape is (0,)
+            fused = nn.RMSNorm(shape, norm.variance_epsilon, device="meta")
+            fused.weight = norm.weight
+            stock.set_submodule(name, fused)
 
 
 def saved_settings(folder: Path) -> dict[str, Any] | None:

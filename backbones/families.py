@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 from transformers import AutoConfig, AutoProcessor, PreTrainedConfig
 
+from backbones.attention import DECODERS
 from backbones.family import AS_BYTES, Family, Parts
 from backbones.qwen import Qwen25VL
 from common.console import UserError, blaming
@@ -88,6 +89,9 @@ def load_config(name: str) -> Any:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False, attn_implementation="sdpa")
     if getattr(config, "quantization_config", None):
         raise UserError(f"{name}: its weights are quantized, which this code cannot run; use the unquantized model")
+    text = config.text_config
+    if text.model_type not in DECODERS or "sliding_attention" in (getattr(text, "layer_types", None) or ()):
+        raise UserError(f"{name}: backbones/attention.py is not written for its kind of {text.model_type} layers")
     for other_code in ("auto_map", "fusion_config"):
         vars(config).pop(other_code, None)
     if "hidden_act" in getattr(config, "regular", {}):  # Backbone.save put a guard in its place

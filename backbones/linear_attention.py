@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from backbones.attention import Positions
+
 
 class LinearAttentionCache:
     """The last inputs of a linear-attention layer's convolution, and its recurrent state."""
@@ -33,13 +35,13 @@ class LinearAttentionCache:
         self.state = state
 
 
-def call_linear_attention_layer(layer: nn.Module, h: Tensor, where: Any, past: tuple) -> tuple[Tensor, tuple]:
+def call_linear_attention_layer(layer: nn.Module, h: Tensor, where: Positions, past: tuple) -> tuple[Tensor, tuple]:
     """Its past is the two states of its cache, and any input that they do not hold yet."""
     recent, state, waiting = past or (None, None, h[:, :0])
     cache, S = LinearAttentionCache(recent, state), h.shape[1]
 
     def call(inputs: Tensor, mask: Tensor | None = None) -> Tensor:
-        return layer(inputs, attention_mask=mask, position_embeddings=where.rotary, cache=cache)
+        return layer(inputs, attention_mask=mask, position_embeddings=None, cache=cache)
 
     if where.is_real is not None:
         # Padding after a prompt would change the states. Before it, the padding's zeros leave them at zero.

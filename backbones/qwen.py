@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms.v2.functional import pil_to_tensor, resize
-from transformers import AttentionInterface
+from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import apply_rotary_pos_emb_vision
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from backbones.family import AS_BYTES, Family, Parts
@@ -25,7 +26,8 @@ class Qwen25VL(Family):
     name, model_type = "Qwen2.5-VL", "qwen2_5_vl"
 
     def take_apart(self, stock: Any) -> Parts:
-        batch_windows(stock)
+        for block in stock.model.visual.blocks:
+            block.attn = WindowAttention(block.attn)
         return Parts(stock.model.language_model, stock.model.visual, None)
 
     def token_side(self, processor: Any) -> int:
@@ -69,32 +71,33 @@ class Qwen25VL(Family):
         return positions
 
 
-# Qwen2.5-VL's stock tower calls attention once for each window of 8 x 8 patches: thousands of calls a batch, each too
-# small to keep a GPU busy. Here the W windows of one length share a call. P is the patches of all the images.
+class WindowAttention(nn.Module):
+    """The tower's attention, over the stock weights. P is the patches of all the images.
+
+    The stock module calls attention once for each window of 8 x 8 patches: thousands of calls a batch, each too small
+    to keep a GPU busy. Here the W windows of one length share a call.
+    """
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.qkv, self.proj, self.num_heads = stock.qkv, stock.proj, stock.num_heads
+
+    def forward(self, h: Tensor, cu_seqlens: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any) -> Tensor:
+        """(P, width) -> (P, width). The stock tower gives the windows' boundaries, and the rotary angles."""
+        q, k, v = self.qkv(h).view(len(h), 3, self.num_heads, -1).unbind(1)  # each (P, heads, a head's width)
+        q, k = apply_rotary_pos_emb_vision(q, k, *position_embeddings)
+        read = v.new_empty(v.shape)
+        for patches in windows(cu_seqlens):
+            query, key, value = (x[patches].transpose(1, 2) for x in (q, k, v))  # (W, heads, length, a head's width)
+            read[patches] = F.scaled_dot_product_attention(query, key, value).transpose(1, 2)
+        return self.proj(read.flatten(1))
 
 
-def batch_windows(qwen: Any) -> None:
-    """Through two public hooks: transformers' for an attention function, and torch's for a module's arguments."""
-    AttentionInterface.register("by_windows", attend)
-    qwen.set_attn_implementation({"vision_config": "by_windows"})
-    for block in qwen.model.visual.blocks:
-        block.attn.register_forward_pre_hook(pass_windows_on, with_kwargs=True)
-
-
-def pass_windows_on(_: nn.Module, args: tuple, options: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    """The stock layer is told of one large window, and hands the real boundaries on to `attend`."""
-    boundaries = options.get("boundaries") or options["cu_seqlens"].tolist()  # a model may have been wrapped twice
-    return args, options | {"cu_seqlens": torch.tensor([0, boundaries[-1]]), "boundaries": boundaries}
-
-
-def attend(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, boundaries: list[int], **options: Any) -> tuple[Tensor, None]:
-    """Three times (1, heads, P, width) -> (1, P, heads, width)."""
+@lru_cache(maxsize=2)  # every block is given one of the same two tensors: the windows' boundaries, or the images'
+def windows(boundaries: Tensor) -> list[Tensor]:
+    """For each length of window, the indices of their patches, (W, length)."""
     starts = defaultdict(list)
-    for start, end in pairwise(boundaries):
+    for start, end in pairwise(boundaries.tolist()):
         starts[end - start].append(start)
-    output = torch.empty_like(q[0])
-    for length, firsts in starts.items():
-        patches = (torch.tensor(firsts)[:, None] + torch.arange(length)).to(q.device, non_blocking=True)  # (W, length)
-        query, key, value = (x[0][:, patches].transpose(0, 1) for x in (q, k, v))  # (W, heads, length, width)
-        output[:, patches] = F.scaled_dot_product_attention(query, key, value, scale=options["scaling"]).transpose(0, 1)
-    return output.transpose(0, 1)[None], None
+    indices = (torch.tensor(firsts)[:, None] + torch.arange(length) for length, firsts in starts.items())
+    return [patches.to(boundaries.device) for patches in indices]

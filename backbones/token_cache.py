@@ -19,7 +19,7 @@ from common.images import Grid
 
 LIMIT, DEFAULT_GB = "REGULAR_CACHE_GB", 10  # the environment variable that sets the most that the folder holds
 CPU = torch.backends.cpu.get_cpu_capability()
-ENCODING_CODE = ("common/images.py", "backbones/famil*.py", "backbones/qwen.py", "backbones/tower.py")
+ENCODING_CODE = ("common/images.py", *(f"backbones/{name}.py" for name in ("backbone", "famil*", "qwen", "tower")))
 
 
 def limit_in_bytes() -> float:

@@ -154,10 +154,11 @@ def qwen3(tmp_path_factory):
     return write_newer_qwen(tmp_path_factory.mktemp("qwen3"), transformers.Qwen3VLConfig, QWEN_TEMPLATE, {}, vision)
 
 
-@pytest.fixture(scope="session")
-def qwen35(tmp_path_factory):
+def write_qwen35(folder, **text):
     """With linear attention on both sides of a full layer, and a template that opens a passage of reasoning."""
-    text = {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "partial_rotary_factor": 1.0}
+    rope = {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25}
+    text |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+    text |= {"head_dim": 32, "rope_parameters": rope}  # as in the real ones, a quarter of each head is rotated
     text |= {
         "linear_key_head_dim": 8,
         "linear_value_head_dim": 8,
@@ -170,7 +171,12 @@ def qwen35(tmp_path_factory):
     )
     template += "{% if add_generation_prompt %}{% if enable_thinking is false %}" + thought
     template += "{% else %}<think>\n{% endif %}{% endif %}"
-    return write_newer_qwen(tmp_path_factory.mktemp("qwen35"), transformers.Qwen3_5Config, template, text, {})
+    return write_newer_qwen(folder, transformers.Qwen3_5Config, template, text, {})
+
+
+@pytest.fixture(scope="session")
+def qwen35(tmp_path_factory):
+    return write_qwen35(tmp_path_factory.mktemp("qwen35"))
 
 
 @pytest.fixture(scope="session")

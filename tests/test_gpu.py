@@ -1,4 +1,7 @@
-"""The method on CUDA, held against the oracle in float32 on the CPU. `make test-gpu` runs these."""
+"""The method on CUDA, held against the oracle in float32 on the CPU. `make test-gpu` runs these.
+
+Without a GPU, the slow tests rehearse those on the CPU that need nothing of CUDA's.
+"""
 
 import json
 import os
@@ -12,12 +15,18 @@ import infer
 import train
 from config import Config
 from test_regular import oracle_losses, question_batch, spoken, stock_inputs
-from tests.fixtures import RELATIONS, make_loader, make_model, read_lines, tiny_flags, write_lines
+from tests.fixtures import RELATIONS, make_loader, make_model, read_lines, tiny_flags, write_lines, write_qwen35
 from tests.launching import ROOT, call, finish, free_port, interrupt, start_process
 from training.one_process import OneProcess
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and `make test-gpu`")
-CUDA = torch.device("cuda")
+pytestmark = pytest.mark.slow
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(scope="module")
+def qwen35(tmp_path_factory):
+    """With the usual tiny one's large weights, even the stock model's gradient is 19% off in bfloat16."""
+    return write_qwen35(tmp_path_factory.mktemp("qwen35"), initializer_range=0.02)
 
 
 def relative_error(ours, theirs):
@@ -37,7 +46,7 @@ def test_losses_and_gradients_are_the_oracles(base, examples, dtype, tolerance):
     theirs.sum().backward()
 
     (micro,) = loader.micro_batches(range(6), 4, "")
-    losses = train.forward(OneProcess(model, torch.optim.SGD(model.parameters()), 0, CUDA), micro, Config())
+    losses = train.forward(OneProcess(model, torch.optim.SGD(model.parameters()), 0, DEVICE), micro, Config())
     ours = torch.stack([losses[name].mean() for name in ("ans", "rel", "attn")])
     ours.sum().backward()
     parts = ("embed", "loop", "lm_head", "regformer")
@@ -49,9 +58,9 @@ def test_losses_and_gradients_are_the_oracles(base, examples, dtype, tolerance):
 
 @torch.no_grad()
 def test_without_latent_steps_the_logits_are_the_stock_models(base, examples):
-    loader, model = make_loader(base, examples, mode="sft"), make_model(base, T=0, dtype=torch.bfloat16).to(CUDA)
+    loader, model = make_loader(base, examples, mode="sft"), make_model(base, T=0, dtype=torch.bfloat16).to(DEVICE)
     (micro,) = loader.micro_batches(range(4), 0, "")
-    each = model(micro.batch.to(CUDA)).logits.split(micro.batch.is_answer.sum(-1).tolist())
+    each = model(micro.batch.to(DEVICE)).logits.split(micro.batch.is_answer.sum(-1).tolist())
     stock = make_model(base, T=0).backbone.stock
     for i, ours in zip(micro.examples, each, strict=True):
         stock.model.rope_deltas = None
@@ -59,12 +68,13 @@ def test_without_latent_steps_the_logits_are_the_stock_models(base, examples):
 
 
 def test_latent_steps_do_not_depend_on_the_batch(base, examples):
-    loader, model = make_loader(base, examples), make_model(base, T=4, dtype=torch.bfloat16).to(CUDA)
-    together = model.generate(question_batch(loader, range(4)).to(CUDA), 2).z
+    loader, model = make_loader(base, examples), make_model(base, T=4, dtype=torch.bfloat16).to(DEVICE)
+    together = model.generate(question_batch(loader, range(4)).to(DEVICE), 2).z
     for i in range(4):
-        assert relative_error(together[i], model.generate(question_batch(loader, [i]).to(CUDA), 2).z[0]) < 0.05
+        assert relative_error(together[i], model.generate(question_batch(loader, [i]).to(DEVICE), 2).z[0]) < 0.05
 
 
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU, and `make test-gpu`")
 @pytest.mark.parametrize("config", [None, "ds_zero3.json", "ds_zero3_low_memory.json"])
 def test_a_stopped_and_resumed_run_learns_the_answers_and_where_to_look(qwen, examples, tmp_path, capsys, config):
     six, run = write_lines(examples.with_name("six.jsonl"), read_lines(examples)[:6]), tmp_path / "run"

@@ -20,8 +20,8 @@ from saving.older_formats import parse_format_1
 from tests.fixtures import metrics_of, photo, read_lines, tiny_flags, weights_of, write_awkward_examples, write_lines
 from tests.launching import ROOT, call, finish, fork, interrupt
 
-FORMATS = {"ed1845e": 1, "cba2c63": 2, "d45fd55": 3, "43bdbab": 3, "a36a00a": 4}  # by commit
-SLOW = ("cba2c63", "d45fd55", "a36a00a")
+FORMATS = {"ed1845e": 1, "cba2c63": 2, "d45fd55": 3, "43bdbab": 3, "a36a00a": 4, "c494d2a": 4}  # by commit
+SLOW = ("cba2c63", "d45fd55", "43bdbab", "a36a00a")
 
 
 @pytest.fixture(scope="module", params=[pytest.param(c, marks=[pytest.mark.slow] * (c in SLOW)) for c in FORMATS])
@@ -56,8 +56,7 @@ def assert_ends_as_it_would_have(released, ours, ranks=0):
     theirs = shutil.copytree(ours, ours.with_name("theirs"))
     finish(fork(released / "train.py", "--resume", "--out", theirs, ranks=ranks, config=released / "ds_zero3.json"))
     finish(fork("train.py", "--resume", "--out", ours, ranks=ranks))
-    is_bit_for_bit = released.name.startswith(("43bdbab", "a36a00a"))  # earlier commits round in another order
-    torch.testing.assert_close(weights_of(ours), weights_of(theirs), rtol=0, atol=0 if is_bit_for_bit else 1e-5)
+    torch.testing.assert_close(weights_of(ours), weights_of(theirs), rtol=0, atol=1e-5)  # they round in another order
     for new, old in zip(metrics_of(ours), metrics_of(theirs), strict=True):
         assert {name: new[name] for name in old} == pytest.approx(old, rel=1e-4)
     call(evaluate, "--checkpoint", ours, "--max-new-tokens", 1, "--out", ours.with_name("predictions"))

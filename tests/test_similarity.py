@@ -42,7 +42,7 @@ def test_v_and_its_gradient_are_those_of_the_stock_models_states(base, examples,
     (micro,) = loader.micro_batches(range(4), loader.config.latent_steps, "")
     with model.regformer.register_forward_pre_hook(lambda _, given: seen.append(given[1])):
         model(micro.batch)
-    first, second = backbone.decoder.layers[:2]
+    first, second = backbone.stock.get_decoder().layers[:2]
     for b, i in enumerate(micro.examples):
         inputs = stock_inputs(loader, i)
         backbone.stock.model.rope_deltas = None

@@ -19,6 +19,7 @@ from typing import Any
 import psutil
 import torch
 
+from backbones.decoder import KEPT_POSITIONS
 from common.console import UserError
 from common.files import ROOT
 from common.machine import TIMEOUT, all_gather, patient_group, why_no_gpu
@@ -121,8 +122,16 @@ def keep_ranks_in_step(model: Any) -> None:
     """The ranks wait for each other at every gather, so none may make a call or a long pause on its own."""
     from deepspeed.utils import z3_leaf_module
 
-    if not z3_leaf_module(model.loop):  # each recomputed layer is gathered again, so all must recompute the same ones
-        model.loop.decoder.kept_positions = 0
+    decoder, weights = model.loop.decoder, list(model.loop.parameters())
+
+    def keep_activations_while_gathered(*_: Any) -> None:
+        # Kept activations hold on to the weights that made them. If ZeRO-3 released those before the backward pass, as
+        # it does in a process's first micro-batch or under a small reuse distance, the GPU would hold them twice.
+        decoder.kept_positions = KEPT_POSITIONS if all(weight.numel() for weight in weights) else 0
+
+    decoder.kept_positions = 0
+    if z3_leaf_module(model.loop):  # or each recomputed layer is gathered again, so all must recompute the same ones
+        model.register_forward_hook(keep_activations_while_gathered)
     gc.freeze()  # or every few steps, Python's collector would walk through all that was imported and loaded
 
 
