@@ -24,7 +24,8 @@ from data import read_examples
 from evaluation import benchmarks, report
 from evaluation.answerer import Answerer, Question, make_prompts
 from evaluation.benchmarks import BENCHMARKS, PAPER
-from evaluation.loop import INTERVENTIONS, Condition, answer_all, join_ranks, scores_grounding
+from evaluation.interventions import INTERVENTIONS, Condition
+from evaluation.loop import answer_all, join_ranks, scores_grounding
 from evaluation.pictures import make_sheet
 from evaluation.report import Case, Results
 from evaluation.scores import Score, add_grounding, compare, count_units, read_judged, read_saved, score, truth_of

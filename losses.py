@@ -11,7 +11,7 @@ batch, V words.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -22,15 +22,16 @@ from regformer import Facts
 NO_TARGET = -1  # y, where an example has no targets
 
 
-class Targets(NamedTuple):
+@dataclass
+class Targets:
     """What each latent step should hold."""
 
     beta_s: Tensor  # (B, T, n) uniform over the subject's box
     beta_o: Tensor  # (B, T, n) uniform over the object's box
     y: Tensor  # (B, T) the relation's label
 
-    def to(self, device: torch.device | str) -> "Targets":
-        return Targets(self.beta_s.to(device), self.beta_o.to(device), self.y.to(device))
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Targets":
+        return Targets(*(x.to(device, non_blocking=non_blocking) for x in (self.beta_s, self.beta_o, self.y)))
 
 
 def kl(beta: Tensor, log_alpha: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from backbones.checks import check_parts, check_pass
 from backbones.decoder import Decoder, Past
 from backbones.prompt import Batch
 from backbones.weights import load_stock
-from common.variants import SimilarityReGFormer
+from common.variants import OTHER_HEADS
 from regformer import Facts, ReGFormer
 from saving.pretrained import Pretrained, find_pretrained, load_trained
 from saving.run import Run
@@ -62,24 +62,19 @@ class Feedback(nn.Module):
 class LatentLoop(nn.Module):
     """The fast loop. Each pass through the decoder reads only new positions, and adds their keys and values to `past`.
 
-    This is a module of its own so that ZeRO-3 can gather the decoder's weights once for all T + 1 passes.
+    Training, asking and eval.py all go through it. It is a module of its own so that ZeRO-3 can gather the decoder's
+    weights once for all T + 1 passes.
     """
 
-    def __init__(self, decoder: Decoder, d: int) -> None:
+    def __init__(self, decoder: Decoder, feedback: Feedback | None) -> None:
         super().__init__()
-        self.decoder, self.feedback = decoder, Feedback(d)
+        self.decoder = decoder
+        if feedback:  # a baseline takes no steps
+            self.feedback = feedback
 
     def forward(self, prompt: Tensor, reply: Tensor, past: Past, T: int) -> tuple[Tensor, Tensor, Tensor]:
         """Returns z (B, T, d), v (B, n, d), and the states (B, 1 + A, d) from just before the reply to its end."""
         h, v = self.decoder.read_prompt(prompt, past)  # h (B, 1, d) is the state at <latent>
-        z, states = self.take_steps(h, reply, past, T)
-        return z, v, states
-
-    def take_steps(self, h: Tensor, reply: Tensor, past: Past, T: int) -> tuple[Tensor, Tensor]:
-        if T == 0:  # the baselines: z is empty, and the reply, if there is one yet, follows the prompt
-            states = torch.cat([h, self.decoder(reply, past)], dim=1) if reply.shape[1] else h
-            return h[:, :0], states
-
         z = []
         for t in range(1, T + 1):
             z.append(self.feedback(h))
@@ -87,7 +82,10 @@ class LatentLoop(nn.Module):
             if t == T:  # the reply is known already, so it can share the last pass
                 x = torch.cat([x, reply], dim=1)
             h = self.decoder(x, past)
-        return torch.cat(z, dim=1), h
+
+        if T == 0:  # z is empty, and the reply follows the prompt
+            return h[:, :0], v, torch.cat([h, self.decoder(reply, past)], dim=1)
+        return torch.cat(z, dim=1), v, h
 
 
 class Output(NamedTuple):
@@ -113,14 +111,13 @@ class ReGuLaR(nn.Module):
         self.backbone, self.T = backbone, latent_steps
         self.prompter = backbone.prompter  # from images and text to tokens, with the markers <latent> and </latent>
         self.relations = list(relations)  # the names of ReGFormer's labels
+        feedback = Feedback(backbone.width) if self.prompter.has_latent_markers else None
 
         self.tower = backbone.tower.requires_grad_(False)  # the vision encoder and projector, frozen (Appendix A.1)
         self.embed = backbone.embed  # the language model: its word embeddings,
-        self.loop = LatentLoop(backbone.decoder, backbone.width)  # its decoder layers,
+        self.loop = LatentLoop(backbone.decoder, feedback)  # its decoder layers,
         self.lm_head = backbone.lm_head  # and its map from a state to logits
         self.regformer = regformer
-        if not self.prompter.has_latent_markers:  # a baseline takes no steps
-            del self.loop.feedback
 
     @classmethod
     def from_pretrained(
@@ -133,23 +130,20 @@ class ReGuLaR(nn.Module):
         unless `dtype` says otherwise, since a plain optimiser would lose its small updates in bfloat16.
         """
         pretrained = find_pretrained(name, settings)
-        config, earlier = pretrained.config, pretrained.earlier  # `earlier` is None for a stock model
+        config, relations = pretrained.config, pretrained.relations_with(relations)
 
         qwen = load_stock(pretrained.base, getattr(torch, config.dtype))
         backbone = Backbone(qwen, pretrained.prompter, config.checkpointing, config.visual_layer)
-        if earlier and earlier.config.lora:
-            backbone.load_lora(earlier.folder)
-        elif config.lora:
-            backbone.add_lora(config.lora)
+        if config.lora:
+            backbone.add_lora(config.lora, pretrained.lora_options)
 
-        relations = list(dict.fromkeys([*(earlier.relations if earlier else []), *relations]))  # new ones come last
         head = None
         if regformer and config.mode == "regular":
-            kind = ReGFormer if config.head == "paper" else SimilarityReGFormer
-            head = kind(backbone.width, len(relations), config.regformer_width).to(qwen.dtype)
+            head_class = OTHER_HEADS.get(config.head, ReGFormer)
+            head = head_class(backbone.width, len(relations), config.regformer_width).to(qwen.dtype)
 
         model = cls(backbone, config.latent_steps, head, relations)
-        load_trained(model, pretrained)  # an earlier run's ReGFormer, and any weights that your edits of this file add
+        load_trained(model, pretrained)  # what an earlier run has learned
         return model.train()
 
     def forward(self, batch: Batch, T: int | None = None) -> Output:
@@ -163,18 +157,19 @@ class ReGuLaR(nn.Module):
         return Output(logits, z, facts)
 
     @torch.no_grad()
-    def generate(self, batch: Batch, max_new_tokens: int) -> Generation:
-        """Inference: the batch's reply holds only </latent>, and the model goes on from there, with no ReGFormer."""
-        check_pass(self, batch, self.T)
-        prompt, marker, past = self.inputs(batch, batch.reply)
-        z, v, states = self.loop(prompt, marker, past, self.T)
+    def generate(self, batch: Batch, max_new_tokens: int, T: int | None = None) -> Generation:
+        """Inference: the model reads the reply only as far as </latent>, and goes on from there with no ReGFormer."""
+        T = self.T if T is None else T
+        check_pass(self, batch, T)
+        prompt, marker, past = self.inputs(batch, batch.reply[:, : len(self.prompter.closing)])
+        z, v, states = self.loop(prompt, marker, past, T)
         return Generation(self.backbone.decode_greedily(states, past, batch.end_of_turn, max_new_tokens), z, v)
 
     def inputs(self, batch: Batch, reply: Tensor) -> tuple[Tensor, Tensor, Past]:
         """The prompt (B, L, d) and the reply (B, A, d) as embeddings, and a past in which nothing has been read yet."""
         visual, deepstack = self.tower(batch.images)  # the visual tokens of all examples; only Qwen3-VL has deepstack
         words, reply = self.backbone.embed_words(batch.prompt, reply)
-        prompt = words.masked_scatter(batch.is_image[..., None], visual)  # visual tokens replace their placeholders
+        prompt = words.masked_scatter(batch.is_image[..., None], visual.to(words))  # they replace their placeholders
         return prompt, reply, Past(batch, deepstack)
 
     def save_pretrained(self, folder: str | Path, run: Run | None = None) -> None:

@@ -216,9 +216,11 @@ def draw_scene(args: argparse.Namespace) -> None:
 
 
 def export_run(args: argparse.Namespace) -> None:
-    from training.export import export_saved  # it imports torch
+    from model import ReGuLaR  # these import torch
+    from saving.export import run_to_export, write_export
 
-    export_saved(args.checkpoint, args.out)
+    pretrained = run_to_export(args.checkpoint, args.out)
+    write_export(ReGuLaR.from_pretrained(pretrained, regformer=pretrained.has_trained_head), pretrained, args.out)
     print(args.out)
 
 

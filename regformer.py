@@ -84,5 +84,6 @@ class ReGFormer(nn.Module):
 
     def locate(self, q: Tensor, k: Tensor, mask: Tensor) -> Tensor:
         """Eq. 4, in float32: bfloat16 is too coarse for a softmax over thousands of tokens."""
-        scores = q.float() @ k.float().mT / math.sqrt(self.d_r)
+        with torch.autocast(q.device.type, enabled=False):  # or a trainer's mixed precision would undo the .float()
+            scores = q.float() @ k.float().mT / math.sqrt(self.d_r)
         return scores.masked_fill(~mask[:, None, :], -math.inf).log_softmax(-1)

@@ -19,9 +19,9 @@ from common.machine import Machine, choose_machine
 from common.records import read_record
 from config import Config
 from model import ReGuLaR
-from saving.identity import STARTER, digest_of, local_folder
-from saving.pretrained import Pretrained, make_prompter
-from saving.run import Run, finished_run
+from saving.identity import STARTER, digest_of
+from saving.pretrained import Pretrained
+from saving.run import Run
 
 
 class SavedModel:
@@ -31,15 +31,11 @@ class SavedModel:
         self, name: str, machine: Machine | None = None, visual_tokens: tuple[int | None, int | None] = (None, None)
     ) -> None:
         """`visual_tokens` are the least and the most that an image gets, where they are not to be the model's own."""
-        self.name, self.folder, self.machine = name, local_folder(name), machine or choose_machine()
-        self.run = finished_run(self.folder)
-        self.config = self.run.config if self.run else Config(mode="sft", latent_steps=0)
-        self.config = with_visual_tokens(self.config, *visual_tokens)
-        self.backbone = self.run.find("base") if self.run and self.config.lora else self.folder
-        head_was_trained = self.config.lambda_rel or self.config.lambda_attn
-        self.relations = (
-            self.run.relations if self.run and head_was_trained and self.run.regformer_file.exists() else []
-        )
+        self.name, self.machine = name, machine or choose_machine()
+        found = Pretrained.find(name)
+        self.folder, self.run, self.config = found.folder, found.run, with_visual_tokens(found.config, *visual_tokens)
+        self.pretrained = replace(found, config=replace(self.config, dtype=self.machine.dtype))
+        self.relations = self.run.relations if self.run and found.has_trained_head else []
         self.relation_names = self.relations if self.config.lambda_rel else []  # without Eq. 9, its labels are random
         if any(visual_tokens) and isinstance(self.prompter.family, SmolVLM):
             print(f"{name} gives every image {self.visual_token_limits[0]} tokens, whatever the flags", file=sys.stderr)
@@ -56,9 +52,9 @@ class SavedModel:
             span = f"{trained[0]} to {trained[-1]}" if len(trained) > 1 else trained[0]
             print(f"{self.name} was trained at T = {span}, so its answers at T = {T} may be worse", file=sys.stderr)
 
-    @cached_property
+    @property
     def prompter(self) -> Prompter:
-        return make_prompter(self.folder, self.backbone, self.config)
+        return self.pretrained.prompter
 
     def load(self, latent_steps: int | None = None, probe: bool = False) -> ReGuLaR:
         """The model as it was trained. It is refused if this code would run it in another way."""
@@ -66,9 +62,8 @@ class SavedModel:
             raise UserError(f"{self.name} was not trained with latent steps; leave out --latent-steps")
         T = self.config.latent_steps if latent_steps is None else latent_steps
         self.note_untrained(T)
-        config = replace(self.config, latent_steps=T, dtype=self.machine.dtype)
-        pretrained = Pretrained(self.backbone, self.run, config, self.prompter, as_trained=True)
-        model = ReGuLaR.from_pretrained(pretrained, regformer=probe and bool(self.relations))
+        model = ReGuLaR.from_pretrained(self.pretrained, regformer=probe and bool(self.relations))
+        model.T = T
         return model.to(self.machine.device).eval()
 
     @cached_property
@@ -77,9 +72,8 @@ class SavedModel:
         # Not every JSON file: one that the user adds, such as saved scores, must not restart a killed evaluation.
         parts = ["*.safetensors", "pytorch_model*.bin", "*config.json", "tokenizer*", "chat_template*"]
         parts += ["run.json", "relations.json"]
-        return digest_of(
-            {path for folder in (self.backbone, self.folder) for part in parts for path in folder.glob(part)}
-        )
+        folders = self.pretrained.base, self.folder
+        return digest_of({path for folder in folders for part in parts for path in folder.glob(part)})
 
 
 def with_visual_tokens(config: Config, least: int | None, most: int | None) -> Config:

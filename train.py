@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from common.console import run_command
-from common.machine import first_rank_first, rank_count
+from common.machine import first_rank_first, rank_count, whole_shape
 from common.variants import OTHER_ASSIGNMENTS, match
 from config import Config, make_parser
 from data import collate, read_examples, relations_of, sample_targets
@@ -167,8 +167,7 @@ def parameter_groups(model: ReGuLaR, config: Config) -> list[dict[str, Any]]:
     for name, p in model.named_parameters():
         if p.requires_grad:
             lr = (config.regformer_lr or config.lr) if name.startswith("regformer.") else config.lr
-            shape = getattr(p, "ds_shape", p.shape)  # a sharded parameter's own shape is (0,)
-            decay = config.weight_decay if len(shape) > 1 else 0.0
+            decay = config.weight_decay if len(whole_shape(p)) > 1 else 0.0
             groups.setdefault((lr, decay), []).append(p)
     return [{"params": params, "peak_lr": lr, "weight_decay": decay} for (lr, decay), params in groups.items()]
 

@@ -94,7 +94,7 @@ def load_config(name: str) -> Any:
         raise UserError(f"{name}: backbones/attention.py is not written for its kind of {text.model_type} layers")
     for other_code in ("auto_map", "fusion_config"):
         vars(config).pop(other_code, None)
-    if "hidden_act" in getattr(config, "regular", {}):  # Backbone.save put a guard in its place
+    if "hidden_act" in getattr(config, "regular", {}):  # saving/model_files.py put a guard in its place
         config.text_config.hidden_act = config.regular["hidden_act"]
     return config
 

@@ -61,10 +61,13 @@ class Batch:
     is_answer: Tensor  # (B, A) False on the closing marker and on padding
     end_of_turn: int  # the token that ends an answer
     mode: str  # whose markers it has
+    readings: list | None = None  # see Backbone.to_read_once
 
-    def to(self, device: torch.device | str) -> "Batch":
-        tensors: dict[str, Any] = {k: value.to(device) for k, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, **tensors)
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
+        """The images stay where they are, and the tower moves each when it needs it."""
+        tensors = {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
+        moved: dict[str, Any] = {name: x.to(device, non_blocking=non_blocking) for name, x in tensors.items()}
+        return replace(self, **moved)
 
 
 class Prompter:

@@ -59,11 +59,14 @@ class Tower(nn.Module):
         With them comes Qwen3-VL's deepstack: more features of that shape, added after each of the first layers.
         """
         weight = next(self.parameters())  # for its device and dtype
-        images = [self.through_cache(image) for image in images]
-        new = iter(self.encode([image for image in images if isinstance(image, Pixels)]))
-        each = [next(new) if isinstance(image, Pixels) else image.tokens.to(weight) for image in images]
+        each = [image.tokens.to(weight) for image in self.encoded(images)]
         visual, *deepstack = torch.cat(each or [weight.new_zeros(0, self.width)]).split(self.width, dim=1)
         return visual, deepstack
+
+    def encoded(self, images: Sequence[Pixels | Encoded]) -> list[Encoded]:
+        images = [self.through_cache(image) for image in images]
+        new = iter(self.encode([image for image in images if isinstance(image, Pixels)]))
+        return [Encoded(next(new), image.grid) if isinstance(image, Pixels) else image for image in images]
 
     def through_cache(self, image: Pixels | Encoded) -> Pixels | Encoded:
         """An image for the cache is encoded alone, since its neighbours in a batch could change its rounding."""

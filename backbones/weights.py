@@ -30,7 +30,7 @@ NEVER_NEEDED = re.compile(r"rotary_emb\.inv_freq$|position_ids$|^mtp\.")
 
 def load_stock(folder: str | Path, dtype: torch.dtype) -> PreTrainedModel:
     """The pretrained model, as transformers has it. The paper's is Qwen/Qwen2.5-VL-7B-Instruct."""
-    config = checked_config(Path(folder))
+    config, _ = read_model(Path(folder))
     with blaming(f"{folder}: transformers could not load it"), ExitStack() as afterwards:
         afterwards.callback(logging.set_verbosity, logging.get_verbosity())
         logging.set_verbosity_error()  # its report would call the weights that an edit of our code adds unexpected
@@ -56,15 +56,18 @@ def weight_files(folder: Path) -> Iterator[Path]:
     raise FileNotFoundError("no model.safetensors")
 
 
-def checked_config(folder: Path) -> Any:
-    """The configuration to load a model with, once its files are found to hold that model's weights and no others."""
+def read_model(folder: Path) -> tuple[Any, dict[str, tuple[Path, str]]]:
+    """The configuration to load a model with, once its files are found to hold that model's weights and no others.
+
+    With it comes each weight's file and its name there, by its name in the model.
+    """
     config = load_config(str(folder))
     with torch.device("meta"), set_zero3_state():  # with no values, and so nothing to shard
         empty = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)](copy.deepcopy(config))
     wanted, renamings = empty.state_dict(), get_model_conversion_mapping(empty)
-    added = getattr(config, "regular", {}).get("added", [])  # by an edit of our code; saving/edits.py loads them
+    added = getattr(config, "regular", {}).get("added", [])  # by an edit of our code; saving/pretrained.py loads them
 
-    stored: dict[str, tuple[Path, str]] = {}  # by its name in the model, each weight's file and its name there
+    stored: dict[str, tuple[Path, str]] = {}
     with blaming(f"{folder}: its weights are damaged or absent"):
         for path in weight_files(folder):
             for key, weight in sorted(load_state_dict(path, map_location="meta").items()):
@@ -88,7 +91,14 @@ def checked_config(folder: Path) -> Any:
             config.tie_word_embeddings = config.text_config.tie_word_embeddings = False  # as after merging an adapter
     if missing := wanted.keys() - stored.keys():
         raise UserError(f"{folder}: weights are missing, such as {min(missing)}")
-    return config
+    return config, stored
+
+
+def stored_weights(folder: Path) -> dict[str, Tensor]:
+    """A model's weights as its files have them, by their names in the model."""
+    _, stored = read_model(folder)
+    files = {path: load_state_dict(path) for path in weight_files(folder)}
+    return {name: files[path][key] for name, (path, key) in stored.items()}
 
 
 def save_weights(weights: dict[str, Tensor], path: Path, **metadata: str) -> None:

@@ -122,9 +122,19 @@ def on_first_rank(job: Callable[[], Value], patient: bool = False) -> Value:
     return result
 
 
+def is_sharded(weight: torch.Tensor) -> bool:
+    """By ZeRO-3."""
+    return hasattr(weight, "ds_id")
+
+
+def whole_shape(weight: torch.Tensor) -> torch.Size:
+    """A sharded weight's own shape is (0,)."""
+    return getattr(weight, "ds_shape", weight.shape)
+
+
 def gathered(parameters: Iterable[torch.Tensor]) -> AbstractContextManager:
     """Inside this, every rank holds these parameters in full, even if ZeRO-3 shards them. All ranks must enter."""
-    sharded = [p for p in parameters if hasattr(p, "ds_id")]
+    sharded = list(filter(is_sharded, parameters))
     if not sharded:
         return nullcontext()
     import deepspeed

@@ -54,7 +54,7 @@ def cheapest(cost: np.ndarray) -> np.ndarray:
 @torch.no_grad()
 def match(facts: Facts, candidates: Targets, lambdas: Mapping[str, float]) -> Targets:
     """Of all K targets, the T under which Eq. 7 and 9 come to the least."""
-    beta_s, beta_o, y = candidates
+    beta_s, beta_o, y = candidates.beta_s, candidates.beta_o, candidates.y
     attn = kl(beta_s[:, None], facts.log_alpha_s[:, :, None]) + kl(beta_o[:, None], facts.log_alpha_o[:, :, None])
     rel = -facts.log_p.take_along_dim(y.clamp(min=0)[:, None], dim=2)
     costs = (lambdas["rel"] * rel + lambdas["attn"] * attn).double().cpu().numpy()  # (B, T, K)
@@ -82,3 +82,6 @@ class SimilarityReGFormer(ReGFormer):
         mean = v.float().sum(1, keepdim=True) / mask.sum(1).clamp(min=1)[:, None, None]  # (B, 1, d)
         z, v = (F.rms_norm(h, h.shape[-1:], eps=1e-6).to(z) for h in (z.float(), v - mean))
         return super().forward(z, v, mask)
+
+
+OTHER_HEADS = {"similarity": SimilarityReGFormer}

@@ -7,13 +7,10 @@ import hashlib
 import itertools
 import json
 import os
-import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,127 +19,14 @@ from torch import Tensor
 
 from ask import Reply, read_steps, replies_of
 from backbones.prompt import Batch
-from common.console import UserError, progress
+from common.console import progress
 from common.files import code_digest, drop_torn_line, lock, numbered, replacing
 from common.machine import TIMEOUT, Value, all_gather, is_first_rank, on_first_rank, rank_count, this_rank
 from common.records import json_lines
 from evaluation.answerer import Answerer, Prompt, make_batches
+from evaluation.interventions import NEED_OWN_STEPS, Condition, Latents, find_donors, generate_with_steps
 from evaluation.scores import Record, grounding, judge, key_of, triplets_found, truth_of
-from model import Generation, ReGuLaR
-
-# Are the latent steps used at all? Feed the model other ones, and see whether its answers change.
-
-INTERVENTIONS = {
-    "none": "the model's own steps",
-    "zero": "zeros",
-    "mean": "each step's mean over all the questions",
-    "noise": "a random direction, as long as the step that it replaces",
-    "swap": "the steps of a question about other images",
-    "drop": "no steps, only the markers",
-}
-
-
-class Condition(NamedTuple):
-    latent_steps: int
-    intervene: str
-
-
-NEED_OWN_STEPS = ("mean", "noise", "swap")  # these are made from steps that the model took
-
-
-def find_donors(marks: Sequence[set[str]]) -> list[int | None]:
-    """For each question, a random other that shares none of its marks. It gets that one's steps under `swap`."""
-    on_every_question = set.intersection(*marks)
-
-    def donor(i: int) -> int | None:
-        rng, Q = random.Random(i), len(marks)
-        candidates = itertools.chain(rng.sample(range(Q), min(16, Q)), shuffled(Q, rng))
-        return next((j for j in candidates if not marks[i] & marks[j]), None)
-
-    return [None if on_every_question else donor(i) for i in range(len(marks))]
-
-
-def shuffled(n: int, rng: random.Random) -> Iterator[int]:
-    """The numbers below n by Fisher and Yates's shuffle, drawn one at a time, since the first few are mostly enough."""
-    moved: dict[int, int] = {}
-    for last in reversed(range(n)):
-        i = rng.randrange(last + 1)
-        yield moved.get(i, i)
-        moved[i] = moved.get(last, last)
-
-
-class Latents:
-    """The questions' own steps. z_t does not depend on how many steps follow, so the largest T serves every other."""
-
-    def __init__(self, z: Tensor, donors: Sequence[int | None]) -> None:
-        self.z, self.donors = z, donors  # (Q, T, d), (Q,)
-        self.known: set[int] = set()  # the questions whose rows of z have been filled in
-
-    def add(self, prompts: Sequence[Prompt], z: Tensor) -> None:
-        numbers = [prompt.number for prompt in prompts]
-        self.z[numbers, : z.shape[1]] = z.to(self.z)
-        self.known.update(numbers)
-
-    @cached_property
-    def mean(self) -> Tensor:
-        return self.z.float().mean(0)
-
-    def instead(self, i: int, condition: Condition) -> Tensor:
-        """What question i is fed in place of its own steps. (T, d), or (0, d) for `drop`."""
-        T, how = condition
-        own = self.z[i, :T].float()
-        if how == "mean":
-            if len(self.z) == 1:
-                raise UserError("--intervene mean needs more than one question")
-            return self.mean[:T]
-        if how == "noise":
-            noise = torch.stack([self.direction(i, t) for t in range(T)])
-            return noise * own.norm(dim=-1, keepdim=True)
-        if how == "swap":
-            if (donor := self.donors[i]) is None:
-                raise UserError("--intervene swap needs questions about different images")
-            return self.z[donor, :T].float()
-        return torch.zeros_like(own) if how == "zero" else own[:0]
-
-    def direction(self, i: int, t: int) -> Tensor:
-        noise = torch.randn(self.z.shape[-1], generator=torch.Generator().manual_seed(i * 1009 + t))
-        return noise / noise.norm()
-
-
-class PromptPass:
-    """The model's pass over a batch of prompts, from which it answers under each condition."""
-
-    @torch.no_grad()
-    def __init__(self, model: ReGuLaR, batch: Batch) -> None:
-        self.model, self.batch = model, batch
-        prompt, self.marker, self.past = model.inputs(batch, batch.reply)
-        self.h, self.v = model.loop.decoder.read_prompt(prompt, self.past)
-
-    @torch.no_grad()
-    def generate(self, T: int, max_new_tokens: int, fed: Tensor | None = None) -> Generation:
-        """As ReGuLaR.generate. If steps (B, any number, d) are fed, the model reads them instead of taking its own."""
-        loop, past = self.model.loop, self.past.branch()
-        if fed is None:
-            z, states = loop.take_steps(self.h, self.marker, past, T)
-        else:
-            z = fed.to(self.h)
-            inputs = [loop.feedback.as_input(z[:, t, None]) for t in range(z.shape[1])]
-            states = loop.decoder(torch.cat([*inputs, self.marker], dim=1), past)
-        tokens = self.model.backbone.decode_greedily(states, past, self.batch.end_of_turn, max_new_tokens)
-        return Generation(tokens, z, self.v)
-
-
-@torch.no_grad()
-def visual_tokens(model: ReGuLaR, batch: Batch) -> Sequence[Tensor]:
-    """Each question's v (n, d). Only under --visual-layer does that take a pass over the prompt."""
-    if model.loop.decoder.visual_layer:
-        end_to_end = PromptPass(model, batch).v[batch.is_visual]
-    else:
-        end_to_end, _ = model.tower(batch.images)
-    return end_to_end.split(batch.is_visual.sum(-1).tolist())
-
-
-# The loop
+from model import ReGuLaR
 
 ANSWERING_CODE = ["model.py", "regformer.py", "data.py", "runs.py", "ask.py", "eval.py"]
 ANSWERING_CODE += ["backbones/*.py", "common/*.py", "saving/*.py", "evaluation/*.py"]
@@ -250,26 +134,29 @@ def on_all_ranks(
 
 
 def take_steps(answerer: Answerer, prompts: Sequence[Prompt], latents: Latents) -> None:
-    def steps(_: Sequence[Prompt], batch: Batch) -> Tensor:
-        return PromptPass(answerer.model, batch).generate(latents.z.shape[1], max_new_tokens=0).z.cpu()
+    def take(_: Sequence[Prompt], batch: Batch) -> tuple[Tensor, Tensor]:
+        generation, steps = generate_with_steps(answerer.model, batch, max_new_tokens=0, T=latents.z.shape[1])
+        return generation.z.cpu(), torch.cat(steps, dim=1).cpu()
 
-    for some, z in on_all_ranks(steps, answerer, prompts, "taking latent steps"):
-        latents.add(some, z)
+    for some, (z, steps) in on_all_ranks(take, answerer, prompts, "taking latent steps"):
+        latents.add(some, z, steps)
 
 
 def answer_batch(
     answerer: Answerer, prompts: Sequence[Prompt], batch: Batch, conditions: Sequence[Condition], latents: Latents
 ) -> tuple[dict[Condition, Records], Tensor]:
     """The batch's records under each condition, and the longest run of its own steps that it took, (B, any, d)."""
-    read, answers = PromptPass(answerer.model, batch), {condition: Records() for condition in conditions}
-    own = read.h[:, :0]
+    model, answers = answerer.model, {condition: Records() for condition in conditions}
+    if len(conditions) > 1:
+        batch = model.backbone.to_read_once(batch)
+    own = torch.zeros(len(prompts), 0, model.backbone.width)
     for condition in sorted(conditions):
-        fed = None
-        if condition.intervene != "none":
-            fed = torch.stack([latents.instead(prompt.number, condition) for prompt in prompts])
-        generation = read.generate(condition.latent_steps, answerer.max_new_tokens, fed)
-        if fed is None:
+        if condition.intervene == "none":
+            generation = model.generate(batch, answerer.max_new_tokens, condition.latent_steps)
             own = generation.z
+        else:
+            fed = torch.stack([latents.instead(prompt.number, condition) for prompt in prompts])
+            generation, _ = generate_with_steps(model, batch, answerer.max_new_tokens, fed.shape[1], fed)
         replies = replies_of(generation, batch, answerer.prompter, answerer.max_new_tokens)
         for prompt, reply in zip(prompts, replies, strict=True):
             record = judge(prompt.question, reply.text) | {"cut_short": reply.cut_short, "visual_tokens": len(reply.v)}
@@ -308,6 +195,16 @@ def with_donors_steps(answerer: Answerer, prompt: Prompt, v: Tensor, condition: 
     steps = read_steps(answerer.model, [], latents.z[donor, : condition.latent_steps].to(v), v)
     truth = truth_of(prompt.question.example, prompt.sizes, prompt.grids)
     return {"grounding_swapped": grounding(steps.alpha.argmax(-1), truth)}
+
+
+@torch.no_grad()
+def visual_tokens(model: ReGuLaR, batch: Batch) -> Sequence[Tensor]:
+    """Each question's v (n, d). Only under --visual-layer does that take a pass over the prompt."""
+    if model.loop.decoder.visual_layer:
+        end_to_end = model.generate(batch, max_new_tokens=0, T=0).v[batch.is_visual]
+    else:
+        end_to_end, _ = model.tower(batch.images)
+    return end_to_end.split(batch.is_visual.sum(-1).tolist())
 
 
 def add_late_donors(

@@ -23,7 +23,8 @@ from common.files import PROBES, save_picture
 from common.images import Grid, open_image
 from config import MAX_NEW_TOKENS
 from evaluation.answerer import Answerer, Prompt
-from evaluation.loop import Condition, PromptPass, can_probe
+from evaluation.interventions import Condition
+from evaluation.loop import can_probe
 from evaluation.scores import Record
 from model import ReGuLaR
 from saving.run import Run
@@ -174,7 +175,7 @@ def make_probe(answerer: Answerer, prompt: Prompt, condition: Condition, record:
     question, steps = prompt.question, None
     if can_probe(answerer, condition):
         (batch,) = answerer.as_tensors([[prompt]])
-        _, z, v = PromptPass(answerer.model, batch).generate(condition.latent_steps, max_new_tokens=0)
+        _, z, v = answerer.model.generate(batch, max_new_tokens=0, T=condition.latent_steps)
         steps = read_steps(answerer.model, answerer.saved.relation_names, z[0], v[0])
     verdict = "right" if record["right"] else f"WRONG, it is {question.answer}"
     images = [open_image(path) for path in question.images]

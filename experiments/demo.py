@@ -12,7 +12,8 @@ from pathlib import Path
 from common.console import run_command
 from evaluation import benchmarks
 from evaluation.answerer import Answerer, make_prompts
-from evaluation.loop import Condition, answer_all
+from evaluation.interventions import Condition
+from evaluation.loop import answer_all
 from runs import SavedModel
 from toy.scenes import HOPS, SHAPES, kind_of
 

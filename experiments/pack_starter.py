@@ -11,13 +11,13 @@ from pathlib import Path
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from backbones.backbone import ADAPTER
 from backbones.weights import save_weights
 from common.console import UserError, run_command
 from common.files import new_folder, without_folder
 from common.images import stack
 from common.photos import Seen
 from runs import SavedModel
+from saving.model_files import ADAPTER
 
 
 def main() -> None:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from backbones.backbone import NEEDS_OUR_CODE
 from common.files import without_folder
 from saving.identity import STARTER
+from saving.model_files import NEEDS_OUR_CODE
 from saving.run import Run
 
 HEADER = """\

@@ -7,12 +7,12 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from backbones.backbone import saved_settings
 from common.console import UserError, blaming
 from common.files import write_json
 from common.records import read_record
 from config import INHERITED, MODEL_SETTINGS, Config, flag
 from saving.identity import KEPT, find, local_folder
+from saving.model_files import saved_settings
 
 FORMAT = 4  # of runs
 OF_A_RUN = ("relations.json", "regformer.safetensors", "adapter_config.json")  # no stock model has these
@@ -31,7 +31,7 @@ class Run:
     format: int = FORMAT
     identities: dict[str, dict[str, str]] = field(default_factory=dict)  # the contents of "base" and of "model"
     held_out: list[int] | None = None  # the examples' indices in their file
-    feedback: list[float] | str = ""  # its rule's fingerprint, from edits.py; in format 3, a digest of the rule's code
+    feedback: list[float] | str = ""  # its rule's fingerprint; in format 3, a digest of the rule's code
     time: float = 0  # when run.json was written
     export_of: str = ""  # "run" or "starter", if `prepare.py export` wrote it
     own_loop: bool = False  # it was not trained by train.py, so only the model's own settings are known

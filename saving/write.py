@@ -1,51 +1,101 @@
 """Writing a model into a folder, as `ReGuLaR.from_pretrained` and transformers load it."""
 
 import re
-from collections.abc import Mapping
+import shutil
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError
-from torch import Tensor
+from safetensors.torch import load_file
 
-from backbones.backbone import NEEDS_MERGING, NEEDS_OUR_CLASS, NEEDS_OUR_CODE, Backbone
+from backbones.backbone import Backbone
 from backbones.weights import save_weights
 from common.console import UserError
-from common.files import ROOT, new_folder, numbered, sync
-from common.machine import gathered, is_first_rank, on_first_rank
-from common.variants import SimilarityReGFormer
+from common.files import ROOT, lock, numbered, sync
+from common.machine import is_sharded, on_first_rank
+from common.variants import OTHER_HEADS
 from config import IMAGE_SETTINGS, Config
 from saving.card import card
-from saving.edits import FEEDBACK, added_weights, feedback_source, fingerprint, same_rule
-from saving.identity import identify, name_of
-from saving.run import Run
+from saving.feedback import FEEDBACK, can_be_exported, feedback_source, fingerprint
+from saving.identity import name_of
+from saving.model_files import (
+    ADDED,
+    NEEDS_MERGING,
+    NEEDS_OUR_CLASS,
+    NEEDS_OUR_CODE,
+    saved_settings,
+    write_adapter,
+    write_whole,
+)
+from saving.run import Run, read_relations
+from saving.snapshot import Snapshot, take_snapshot
+
+if TYPE_CHECKING:
+    from model import ReGuLaR
 
 MODELING = "modeling_regular.py"
 MODELING_PY = (ROOT / "saving" / MODELING).read_text(encoding="utf-8")
 
 
-def save_model(model: Any, folder: Path, run: Run | None) -> None:
+def save_model(model: "ReGuLaR", folder: Path, run: Run | None) -> None:
     """With a run's record, into the run's own folder. Without one, into a new folder."""
-    weights = collect(model)
+    snapshot = take_snapshot(model)
 
-    def write_new() -> None:
-        free = next(path for path in numbered(folder) if not (path.exists() and any(path.iterdir())))
-        with new_folder(free) as partial:
-            write_model(model, weights, record_of(model, partial))
-        if free != folder:  # an error, or the old model would pass for this one; but the training is not lost
-            raise UserError(f"{folder}: is in use and was left as it is, so the model was saved to {free}")
+    def write() -> None:
+        if run:
+            write_model(model, snapshot, replace(run, folder=folder))
+        else:
+            write_to_new_folder(model, snapshot, folder.resolve())
 
-    on_first_rank(lambda: write_model(model, weights, replace(run, folder=folder)) if run else write_new())
+    if any(map(is_sharded, model.parameters())):
+        on_first_rank(write)
+    else:  # this process has all of the model, so it waits for no other
+        write()
 
 
-def record_of(model: Any, folder: Path) -> Run:
+def write_to_new_folder(model: "ReGuLaR", snapshot: Snapshot, folder: Path) -> None:
+    """The files are written inside the folder and then moved up, since it may be a mount or the working directory.
+
+    Under DDP, any ranks may call. They take turns, and all but the first find that the model is there already.
+    """
+    with ExitStack() as stack:
+        lock(folder / ".saving", stack, wait=True)
+        partial = Path(stack.enter_context(TemporaryDirectory(prefix=".", dir=folder)))
+        run = write_model(model, snapshot, record_of(model, partial))
+        if hold_the_same_model(partial, folder):
+            return
+        free = next(path for path in numbered(folder) if not (path.is_file() or any(path.glob("[!.]*"))))
+        free.mkdir(exist_ok=True)
+        (partial / "run.json").unlink()  # it comes last, and says that the model is complete
+        for file in list(partial.iterdir()):
+            shutil.move(file, free)
+        mark_as_finished(replace(run, folder=free))
+    if free != folder:  # an error, or the old model would pass for this one; but the training is not lost
+        raise UserError(f"{folder}: is in use and was left as it is, so the model was saved to {free}")
+
+
+def hold_the_same_model(new: Path, folder: Path) -> bool:
+    def same_weights(name: str) -> bool:
+        ours, theirs = load_file(new / name), load_file(folder / name)
+        return ours.keys() == theirs.keys() and all(ours[key].equal(theirs[key]) for key in ours)
+
+    return (
+        {path.name for path in new.iterdir()} == {path.name for path in folder.glob("[!.]*")}
+        and (saved_settings(new), read_relations(new)) == (saved_settings(folder), read_relations(folder))
+        and all(same_weights(path.name) for path in new.glob("*.safetensors"))
+    )
+
+
+def record_of(model: "ReGuLaR", folder: Path) -> Run:
     """What can be told from the model itself, when it was trained by a loop of the user's own."""
     backbone, head = model.backbone, model.regformer
     config = Config(
         mode=model.prompter.mode,
         latent_steps=model.T,
-        head="similarity" if isinstance(head, SimilarityReGFormer) else "paper",
+        head=next((name for name, head_class in OTHER_HEADS.items() if isinstance(head, head_class)), "paper"),
         visual_layer=backbone.decoder.visual_layer,
         regformer_width=head.d_r if head else Config.regformer_width,
         lora=backbone.lora_rank,
@@ -53,39 +103,18 @@ def record_of(model: Any, folder: Path) -> Run:
         checkpointing=backbone.decoder.checkpointing,
         **{name: getattr(model.prompter, name) for name in IMAGE_SETTINGS},
     )
-    identities = {"base": identify(backbone.folder)} if config.lora else {}
+    identities = {"base": backbone.identity} if config.lora else {}
     run = Run(folder, config, name_of(backbone.folder), data={}, relations=model.relations, identities=identities)
     return replace(run, feedback=fingerprint(model), own_loop=True)
 
 
-class Weights(NamedTuple):
-    backbone: dict[str, Tensor]
-    regformer: dict[str, Tensor]
-    added: dict[str, Tensor]  # by an edit of the code
-
-
-def collect(model: Any) -> Weights:
-    """The weights on rank 0's CPU. They are gathered one at a time, and every rank takes part."""
-
-    def gather(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        weights = {}
-        for name, tensor in tensors.items():
-            with gathered([tensor]):
-                if is_first_rank():
-                    weights[name] = tensor.detach().to("cpu", copy=True).contiguous()
-        return weights
-
-    head = model.regformer.state_dict(keep_vars=True) if model.regformer else {}
-    return Weights(gather(model.backbone.saved_parameters()), gather(head), gather(added_weights(model)))
-
-
-def guard_of(model: Any, weights: Weights) -> str:
+def guard_of(model: "ReGuLaR", snapshot: Snapshot) -> str:
     """What stock code is told when it would not run the model as it was trained. Empty if it would."""
     is_plain = model.prompter.mode == "sft"
-    if model.backbone.adapter:
-        return NEEDS_MERGING if weights.added or not is_plain else ""
-    stands_alone = feedback_source() and same_rule(fingerprint(model), fingerprint(model, feedback_alone=True))
-    if any(not name.startswith(FEEDBACK) for name in weights.added) or not (is_plain or stands_alone):
+    if snapshot.is_adapter:
+        return NEEDS_MERGING if snapshot.added or not is_plain else ""
+    stands_alone = can_be_exported(model) if model.prompter.has_latent_markers else feedback_source()
+    if any(not name.startswith(FEEDBACK) for name in snapshot.added) or not (is_plain or stands_alone):
         return NEEDS_OUR_CODE
     return "" if is_plain else NEEDS_OUR_CLASS
 
@@ -97,19 +126,23 @@ def modeling_source(backbone: Backbone) -> str:
     return f"{before}{feedback_source()}\n{after}"
 
 
-def write_model(model: Any, weights: Weights, run: Run, step: int | None = None) -> None:
-    """The run counts as finished only once all is on the disk."""
+def write_model(model: "ReGuLaR", snapshot: Snapshot, run: Run, step: int | None = None) -> Run:
+    """Into the run's folder. Returns the record that was written."""
     backbone, prompter = model.backbone, model.prompter
-    carried = run.carried() | {"markers": [prompter.opening, prompter.closing], "added": list(weights.added)}
-    guard = guard_of(model, weights)
+    if not snapshot.is_adapter:
+        run = replace(run, config=replace(run.config, lora=0))
+    carried = run.carried() | {"markers": [prompter.opening, prompter.closing], "added": list(snapshot.added)}
+    guard = guard_of(model, snapshot)
     try:
-        if backbone.adapter:
-            backbone.save_adapter(run.folder, weights.backbone, weights.added, carried, guard)
+        if snapshot.is_adapter:
+            write_adapter(backbone, run.folder, snapshot.backbone, carried, guard)
+            if snapshot.added:
+                save_weights(snapshot.added, run.folder / ADDED)
         else:
-            backbone.save(run.folder, weights.backbone | weights.added, carried, guard)
+            write_whole(backbone, run.folder, snapshot.backbone | snapshot.added, carried, guard)
         prompter.save(run.folder)
-        if weights.regformer:
-            save_weights(weights.regformer, run.regformer_file)
+        if snapshot.regformer:
+            save_weights(snapshot.regformer, run.regformer_file)
     except SafetensorError as error:
         advice = "make room and --resume" if (run.folder / "checkpoints").exists() else "make room and try again"
         raise UserError(f"{run.folder}: could not write the model ({error}); {advice}") from error
@@ -117,7 +150,13 @@ def write_model(model: Any, weights: Weights, run: Run, step: int | None = None)
         (run.folder / MODELING).write_text(modeling_source(backbone), encoding="utf-8")
     if not (run.folder / "README.md").exists():
         (run.folder / "README.md").write_text(card(run, step, guard), encoding="utf-8")
-    for path in [*filter(Path.is_file, run.folder.iterdir()), run.folder]:
+    mark_as_finished(run)
+    return run
+
+
+def mark_as_finished(run: Run) -> None:
+    """Only once all is on the disk."""
+    for path in [*filter(Path.is_file, run.folder.glob("[!.]*")), run.folder]:
         sync(path)
     replace(run, finished=True).write()
     sync(run.folder)

@@ -8,6 +8,7 @@ import resource
 import shutil
 import signal
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -31,7 +32,7 @@ from common.variants import OTHER_ASSIGNMENTS
 from config import flag, make_config
 from data import collate, read_examples, sample_targets
 from model import ReGuLaR
-from saving.pretrained import make_prompter
+from saving.pretrained import Pretrained
 from tests.launching import ROOT, call, warm_up
 from toy import pretrain
 from training.loader import Loader
@@ -304,14 +305,14 @@ def poisoned(qwen, examples, tmp_path):
 
 def make_loader(base, examples, **settings):
     config = make_config(PINNED | {"batch_size": 32} | settings)
-    prompter, corpus = make_prompter(Path(base), Path(base), config), read_examples(examples)
+    prompter, corpus = replace(Pretrained.find(str(base)), config=config).prompter, read_examples(examples)
     choose = OTHER_ASSIGNMENTS.get(config.assign, sample_targets)
     collate_fn = partial(collate, prompter=prompter, relations=RELATIONS, choose=choose)
     return Loader(corpus, held_out_examples(corpus, config.held_out, Seen()), prompter, collate_fn, config)
 
 
 def make_model(base, T, checkpointing=False, dtype=torch.float32, **settings):
-    settings |= {"latent_steps": T} if T else {"mode": "sft"}
+    settings = ({"latent_steps": T} if T else {"mode": "sft"}) | settings
     settings |= {name: PINNED[name] for name in ("min_visual_tokens", "max_visual_tokens", "regformer_width")}
     torch.manual_seed(0)
     model = ReGuLaR.from_pretrained(base, RELATIONS, checkpointing=checkpointing, dtype=dtype, **settings)
@@ -325,11 +326,17 @@ def tiny_flags(base, examples):
     return [*flags, "--batch-size", 5, "--checkpointing", "--no-cache-images", "--model", base, "--data", examples]
 
 
+def manuals_code(page, heading):
+    """The blocks of Python under a heading of the manual."""
+    section = (ROOT / "docs" / page).read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    return re.findall(r"(?s)```python\n(.*?)```", section)
+
+
 def manuals_loop(base, lora, folder):
     """The training script of docs/python.md for another backbone, with its file of examples written into a folder."""
     (folder / "data").mkdir()
     write_awkward_examples(folder / "data", count=10).rename(folder / "data/coco.jsonl")
-    script = re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/python.md").read_text())[1]
+    script = manuals_code("python.md", "A training loop of your own")[0]
     return script.replace("HuggingFaceTB/SmolVLM-256M-Instruct", base).replace("lora=8", f"lora={lora}")
 
 

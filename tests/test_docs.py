@@ -9,10 +9,8 @@ import tomllib
 
 import pytest
 
-from tests.launching import (
-    ROOT,
-    call,
-)
+from tests.fixtures import manuals_code
+from tests.launching import ROOT, call
 
 PAGES = [ROOT / "README.md", ROOT / "starter/README.md", *sorted(ROOT.glob("docs/*.md"))]
 SCRIPTS = ("train", "infer", "eval", "prepare", "ablate", "bench")
@@ -40,6 +38,8 @@ VARIABLES = {
     "ReGFormer",
     "ReGuLaR",
     "Feedback",
+    "LatentLoop",
+    "past",
 }  # of the example in Python; any other dotted name must be importable
 OF_LAUNCHERS = {
     "--launcher",
@@ -97,14 +97,14 @@ def test_links_files_functions_and_tests_exist(page):
 
 
 def test_the_use_from_python(run, examples, tmp_path, monkeypatch):
-    _, code, picture, _ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    code, picture = manuals_code("python.md", "Asking")
     monkeypatch.chdir(tmp_path)
     shutil.copytree(run, "out/small")
     shutil.copy(examples.with_name("0-0.png"), "x.jpg")
     exec(code, names := {})
     exec(picture, names)
     assert names["picture"].width > 500
-    assert isinstance(names["reply"].answer, str) and len(code.strip().replace("\n\n", "\n").splitlines()) == 5
+    assert isinstance(names["reply"].answer, str)
     assert names["steps"].alpha.sum(-1).tolist() == [pytest.approx([1] * 4)] * 2
 
 

@@ -15,8 +15,8 @@ import prepare
 import runs
 import train
 from common.console import UserError
-from model import Feedback
-from saving.edits import PAPERS_DIGEST
+from model import Feedback, ReGuLaR
+from saving.feedback import PAPERS_DIGEST
 from tests.fixtures import (
     calls_of,
     edited_code,
@@ -29,30 +29,13 @@ from tests.fixtures import (
 )
 from tests.launching import ROOT, call, finish, fork, interrupt
 from tests.test_export import assert_same, load, stock_replies
+from tests.test_one_loop import assert_has_one_loop
 
 MANUAL = (ROOT / "docs/method.md").read_text()
 MODEL_PY = (ROOT / "model.py").read_text()
 RULE = re.search(r"(?s)    def __init__\(self, d: int\).*?return h\n", MODEL_PY)[0]
 HEAD = "        self.regformer = regformer\n"
 LOGITS = "self.lm_head(states[batch.is_answer])"
-
-OWN_STEPS = """
-import sys, runs
-from evaluation.answerer import Answerer, make_prompts
-from evaluation.benchmarks import read
-from evaluation.loop import PromptPass
-from pathlib import Path
-
-answerer = Answerer(runs.SavedModel(sys.argv[1]), 8, 6)
-asked = make_prompts(read("examples", Path(sys.argv[2]), images=True)[:4], answerer.prompter, 4)
-prompts = PromptPass(answerer.model, *answerer.as_tensors([asked]))
-logits = []
-answerer.model.lm_head.register_forward_hook(lambda *call: logits.append(call[-1]))
-own = prompts.generate(4, 1).z
-prompts.generate(4, 1, own)
-prompts.generate(4, 1, answerer.model.loop.feedback(own))  # as if the layer were applied twice
-assert logits[0].allclose(logits[1], atol=1e-4) and not logits[0].allclose(logits[2], atol=1e-3)
-"""
 
 
 @pytest.fixture(scope="module")
@@ -79,8 +62,7 @@ def test_the_manuals_new_feedback_is_the_same_model_everywhere(code, qwen, examp
         fork(code / "train.py", *tiny_flags(qwen, examples), "--lr", 0.005, "--lora", lora, "--out", run, ranks=ranks)
     )
     assert_loads_as_it_was_trained(code, run, examples)
-    (code / "own_steps.py").write_text(OWN_STEPS)
-    finish(fork(code / "own_steps.py", run, examples))
+    assert_has_one_loop(code, run, examples)
 
     flags = "--checkpoint", run, "--data", examples, "--limit", 4, "--max-new-tokens", 6, "--out", tmp_path, "--json"
     ours = [r["prediction"] for r in read_lines(json.loads(finish(fork(code / "eval.py", *flags))[0])["predictions"])]
@@ -230,6 +212,27 @@ def test_dropout_in_the_feedback_is_off_in_validation_alone(qwen, examples, tmp_
     )
     call(train, *tiny_flags(qwen, examples), "--eval-every", 1, "--out", tmp_path)
     assert set(modes) == {(True, True), (False, False)}
+
+
+def test_a_feedback_that_is_set_in_a_notebook_opens_only_under_that_rule(qwen, examples, tmp_path, monkeypatch):
+    class Scaled(Feedback):
+        def __init__(self, d, scale):
+            super().__init__(d)
+            self.scale = scale
+
+        def forward(self, h):
+            return self.scale * h
+
+    model, batch = loop_with(monkeypatch, qwen, examples)
+    model.loop.feedback = Scaled(64, scale=0.5)
+    model.save_pretrained(tmp_path / "mine")
+    for open_it in (runs.load, ReGuLaR.from_pretrained):
+        with pytest.raises(UserError, match="trained with another Feedback"):
+            open_it(str(tmp_path / "mine"))
+    with pytest.raises(KeyError, match="only that code can run it"):
+        load(tmp_path / "mine")
+    monkeypatch.setattr(Feedback, "forward", lambda _, h: h / 2)  # as when the rule is then written into model.py
+    assert ReGuLaR.from_pretrained(tmp_path / "mine")(batch).logits.equal(model(batch).logits)
 
 
 def test_a_weight_that_cannot_be_trained_is_refused_before_the_first_step(qwen, examples, tmp_path):

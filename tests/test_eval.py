@@ -20,13 +20,15 @@ import prepare
 import runs
 import train
 from ask import ask_one, read_steps
+from backbones.decoder import Decoder
 from common.console import UserError
 from common.examples import Example, Object
-from evaluation.answerer import Answerer, Question, make_prompts
+from evaluation.answerer import Question, make_prompts
 from evaluation.benchmarks import read
-from evaluation.loop import INTERVENTIONS, Condition, Latents, PromptPass, append_file, find_donors
+from evaluation.interventions import INTERVENTIONS, Condition, Latents, find_donors
+from evaluation.loop import append_file
 from evaluation.scores import Score, add_grounding, difference, grounding, judge, triplets_found, truth_of
-from tests.fixtures import calls_of, edited_code, read_lines, tiny_flags, write_lines
+from tests.fixtures import edited_code, read_lines, tiny_flags, write_lines
 from tests.launching import (
     ROOT,
     call,
@@ -103,24 +105,26 @@ def test_a_reply_is_the_one_that_infer_gives(run, examples, scores):
 
 
 @pytest.fixture
-def embedded():
-    with calls_of("Embedding") as calls:
-        yield calls
+def passes(monkeypatch):
+    """The number of prompts in each pass that the decoder has made over some."""
+    counts, prompt_pass = [], Decoder.prompt_pass
+
+    def counted(self, prompt, past):
+        counts.append(len(prompt))
+        return prompt_pass(self, prompt, past)
+
+    monkeypatch.setattr(Decoder, "prompt_pass", counted)
+    return counts
 
 
-def prompts_in(embedded):
-    """A prompt is embedded whole, and an answer a token at a time."""
-    return sum(len(tokens) for (tokens,), _ in embedded if tokens.shape[1] > 1)
-
-
-def test_a_killed_run_goes_on_where_it_stopped_and_a_finished_one_is_never_reused(scores, embedded):
+def test_a_killed_run_goes_on_where_it_stopped_and_a_finished_one_is_never_reused(scores, passes):
     path = Path(scores("--intervene", "swap")["predictions"])
     complete = path.read_text()
     path.rename(unfinished := path.with_suffix(".unfinished"))
     unfinished.write_text("".join(complete.splitlines(keepends=True)[:20]) + '{"id": "e20", "predic')
-    embedded.clear()
+    passes.clear()
     scores("--intervene", "swap")
-    assert (prompts_in(embedded), path.read_text()) == (23 + 3, complete)  # all for their steps, and three to answer
+    assert (sum(passes), path.read_text()) == (23 + 3, complete)  # all for their steps, and three to answer
 
     path.write_text(edited := complete.replace("false", "true"))
     again = scores("--intervene", "swap")
@@ -183,13 +187,13 @@ def decoded(monkeypatch, tmp_path):
 
 
 def test_the_interventions_share_one_pass_over_a_prompt_and_a_worker_decodes_an_image_once(
-    scores, examples, embedded, decoded
+    scores, examples, passes, decoded
 ):
     read("examples", examples, images=True)  # so that the file's check is in the cache
-    embedded.clear()
+    passes.clear()
     decoded.unlink()
     scores("--intervene", "all", "--latent-steps", 2, 4)
-    assert prompts_in(embedded) == 2 * 23  # once for the steps that others borrow, and once for all twelve answers
+    assert sum(passes) == 2 * 23  # once for the steps that others borrow, and once for all twelve answers
     opened = read_lines(decoded)
     assert len(opened) == len({line["path"] for line in opened}) == 23
     assert os.getpid() not in {line["process"] for line in opened}
@@ -215,19 +219,19 @@ def swapped_one_at_a_time(run, examples, T):
 
 
 @pytest.mark.parametrize("visual_layer", [0, 1])
-def test_grounding_swapped_gets_donors_that_come_later(run, qwen, examples, scores, embedded, tmp_path, visual_layer):
+def test_grounding_swapped_gets_donors_that_come_later(run, qwen, examples, scores, passes, tmp_path, visual_layer):
     if visual_layer:
         call(train, *tiny_flags(qwen, examples), "--visual-layer", 1, "--steps", 1, "--out", run := tmp_path / "run")
-    embedded.clear()
+    passes.clear()
     rows = scores("--latent-steps", 4, 2, "--batch-size", 5, checkpoint=run)["conditions"]
-    assert 23 < prompts_in(embedded) <= 23 + 12 if visual_layer else prompts_in(embedded) == 23
+    assert 23 < sum(passes) <= 23 + 12 if visual_layer else sum(passes) == 23
     for row in rows:
         ours = [record["grounding_swapped"] for record in read_lines(row["predictions"]) if "grounding" in record]
         assert ours == swapped_one_at_a_time(run, examples, row["latent_steps"]) and len(set(ours)) > 1
 
 
 @pytest.mark.parametrize("batches", [2, 5])
-def test_grounding_survives_an_interruption_with_one_pass(scores, embedded, monkeypatch, tmp_path, batches):
+def test_grounding_survives_an_interruption_with_one_pass(scores, passes, monkeypatch, tmp_path, batches):
     whole = scores("--batch-size", 5, out="whole")
     appended = []
 
@@ -241,10 +245,10 @@ def test_grounding_survives_an_interruption_with_one_pass(scores, embedded, monk
         scores("--batch-size", 5)
     (unfinished,) = (tmp_path / "out").glob("*.unfinished")
     assert any("grounding" in record and "grounding_swapped" not in record for record in read_lines(unfinished))
-    embedded.clear()
+    passes.clear()
     resumed = scores("--batch-size", 5)
     assert Path(resumed["predictions"]).read_text() == Path(whole["predictions"]).read_text()
-    assert (prompts_in(embedded), len(appended)) == (23, 5)
+    assert (sum(passes), len(appended)) == (23, 5)
 
 
 def test_ranks_lend_each_other_their_steps_without_an_intervention(run, examples, scores, tmp_path):
@@ -277,16 +281,6 @@ def test_nothing_else_reuses_saved_replies(run, examples, scores, tmp_path):
     names.append(name())
     Image.open(data.with_name("0-0.png")).rotate(180).save(data.with_name("0-0.png"))
     assert len({*names, name()}) == 10
-
-
-def test_feeding_a_model_its_own_steps_changes_nothing(run, examples):
-    answerer = Answerer(runs.SavedModel(str(run)), 8, 6)
-    asked = make_prompts(read("examples", examples, images=True)[:4], answerer.prompter, 4)
-    prompts = PromptPass(answerer.model, *answerer.as_tensors([asked]))
-    own = prompts.generate(4, 6)
-    assert prompts.generate(4, 6, own.z).tokens == own.tokens
-    torch.testing.assert_close(prompts.generate(2, 0).z, own.z[:, :2], atol=1e-4, rtol=0)
-    assert prompts.generate(4, 6, own.z[:, :0]).tokens == prompts.generate(0, 6).tokens
 
 
 def test_the_interventions_by_hand():
@@ -325,6 +319,13 @@ def test_finding_donors_takes_a_few_draws_a_question_however_many_have_no_image(
     monkeypatch.setattr(random.Random, "getrandbits", lambda rng, bits: draws.append(bits) or draw(rng, bits))
     donors = find_donors([{f"image {i}" if i < with_images else "no image", f"unit {i}"} for i in range(2000)])
     assert len(draws) < 50 * 2000 and donors.count(None) == (0 if with_images else 2000)
+
+
+def test_finding_donors_takes_a_few_draws_a_question_when_nearly_all_share_a_photo(monkeypatch):
+    draws, draw = [], random.Random.getrandbits
+    monkeypatch.setattr(random.Random, "getrandbits", lambda rng, bits: draws.append(bits) or draw(rng, bits))
+    donors = find_donors([{f"image {min(i, 3)}", f"unit {i}"} for i in range(3000)])
+    assert len(draws) < 5 * 3000 and set(donors[3:]) == {0, 1, 2} and None not in donors
 
 
 def test_several_step_counts_make_one_table(qwen, scores):

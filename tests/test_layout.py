@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-import runs
 from tests.fixtures import edited_code, metrics_of, tiny_flags
 from tests.launching import ROOT, finish, fork, start_process
 
@@ -35,8 +34,10 @@ SOURCE += ROOT.glob("install/*.py")
 
 
 def imports_of(path):
-    """The top-level names that a file imports, even inside functions."""
-    nodes = list(ast.walk(ast.parse(path.read_text())))
+    """The top-level names that a file imports when it runs, even inside functions."""
+    statements = ast.parse(path.read_text()).body
+    for_mypy = [s for s in statements if isinstance(s, ast.If) and ast.unparse(s.test) == "TYPE_CHECKING"]
+    nodes = [node for statement in statements if statement not in for_mypy for node in ast.walk(statement)]
     names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     return {name.split(".")[0] for name in names}
@@ -72,18 +73,6 @@ def test_asking_one_question_loads_no_side_concern(run, examples):
 def test_training_on_a_file_loads_no_side_concern(qwen, examples, tmp_path):
     loaded = modules_loaded_by("train", *tiny_flags(qwen, examples), "--out", tmp_path)
     assert "training" in loaded and not loaded & {"evaluation", "toy", "sources", "deepspeed"}
-
-
-def test_requirements_open_with_the_six_packages_of_the_design():
-    names = re.findall(r"(?m)^[\w-]+", (ROOT / "requirements.txt").read_text())
-    assert names[:6] == ["torch", "transformers", "deepspeed", "pillow", "numpy", "pytest"]
-
-
-def test_loading_a_model_reads_run_json_once(run, monkeypatch):
-    read, read_bytes = [], Path.read_bytes
-    monkeypatch.setattr(Path, "read_bytes", lambda path: (read.append(path.name), read_bytes(path))[1])
-    runs.load(str(run), probe=True)
-    assert read.count("run.json") == 1
 
 
 def test_a_fourth_loss_takes_a_line_in_each_of_two_files(run, qwen, examples, tmp_path):

@@ -23,6 +23,7 @@ from backbones.backbone import Backbone
 from backbones.prompt import Prompter, pad
 from common.console import progress
 from common.examples import HAS_ATTRIBUTE
+from saving.model_files import write_whole
 from toy.scenes import CELLS, COLORS, GRID, MOVES, NAMES, RELATIONS, SHAPES, Scene, draw_scene, make_scene, question
 
 WIDTH = 64
@@ -179,6 +180,5 @@ def write_model(folder: Path, seed: int) -> None:
     embedding = set_embeddings(model, prompter)
     pretrain_tower(model, prompter, embedding, rng)
     pretrain_decoder(model, prompter, embedding, rng)
-    backbone = Backbone(model, prompter)
-    weights = {name: p.detach() for name, p in backbone.saved_parameters().items()}
-    backbone.save(folder, weights, settings={})
+    weights = {name: p.detach() for name, p in model.named_parameters()}
+    write_whole(Backbone(model, prompter), folder, weights, settings={})

@@ -29,10 +29,11 @@ from common.console import UserError
 from common.corpus import Corpus
 from common.files import new_folder, partial_path, remove_partials, write_json
 from common.machine import is_first_rank, on_first_rank, rank_count, wait_for_all
-from saving.edits import check_rule
+from saving.feedback import check_rule
 from saving.identity import KEPT
 from saving.run import Run
-from saving.write import collect, write_model
+from saving.snapshot import take_snapshot
+from saving.write import write_model
 from training.one_process import OneProcess
 
 SHARDS, UNIVERSAL = "zero", "universal"  # DeepSpeed's tags: as saved, and converted for any number of ranks
@@ -127,7 +128,7 @@ def save(engine: Any, run_folder: Path, step: int) -> None:
 def keep(engine: Any, run: Run, examples: Corpus, step: int) -> None:
     """--keep-every: the model of this step, in a folder of its own that reads like a finished run."""
     engine.empty_partition_cache()
-    weights, folder = collect(engine.module), run.folder / KEPT / f"step-{step}"
+    snapshot, folder = take_snapshot(engine.module), run.folder / KEPT / f"step-{step}"
     base = str((run.folder / run.base).absolute()) if (run.folder / run.base).is_dir() else run.base
 
     def write() -> None:
@@ -138,7 +139,7 @@ def keep(engine: Any, run: Run, examples: Corpus, step: int) -> None:
                 examples.copy(run.held_out or [], partial / "held_out.jsonl")
                 with suppress(FileNotFoundError):  # an older run may have none
                     shutil.copyfile(run.photos_file, kept.photos_file)
-                write_model(engine.module, weights, kept, step)
+                write_model(engine.module, snapshot, kept, step)
 
     on_first_rank(write)
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from backbones.checks import check_tower
 from backbones.prompt import Prompter
 from common.console import UserError
 from common.corpus import Corpus
@@ -26,9 +27,9 @@ from config import FREE_ON_RESUME, TOY, Config, check, flag, given_settings, mak
 from model import ReGuLaR
 from runs import RUNS, latest_unfinished
 from saving import older_formats
-from saving.edits import fingerprint
-from saving.identity import holds, identify, is_from_hub, local_folder
-from saving.pretrained import Pretrained, make_prompter
+from saving.feedback import fingerprint
+from saving.identity import holds, identify, local_folder, name_of
+from saving.pretrained import Pretrained
 from saving.run import Run, finished_run
 from training.checkpoint import check_room, try_saving, weight_counts
 from training.loader import Loader
@@ -123,7 +124,7 @@ def new_run(config: Config, folder: Path, corpus: Corpus, relations: list[str]) 
 
     def make() -> Run:
         earlier = earlier_run(config.model)
-        base, identities = base_of(config, folder, earlier)
+        base, identities = base_of(config, folder)
         seen = trained_photos(earlier) if earlier else Seen()
         held_out = held_out_examples(corpus, config.held_out, seen)
         if config.held_out and not seen.complete:
@@ -139,16 +140,13 @@ def new_run(config: Config, folder: Path, corpus: Corpus, relations: list[str]) 
     return on_first_rank(make, patient=True)
 
 
-def base_of(config: Config, folder: Path, earlier: Run | None) -> tuple[str, dict[str, dict[str, str]]]:
+def base_of(config: Config, folder: Path) -> tuple[str, dict[str, dict[str, str]]]:
     """The pretrained model that a new run starts from, and the identities of that and of --model."""
     if config.model == TOY:
         return str(TOY_MODEL), {"base": identify(folder / TOY_MODEL)}
-    model = identify(local_folder(config.model))
-    if not (earlier and earlier.config.lora):
-        return config.model, {"base": model, "model": model}
-    found = earlier.find("base")  # an earlier LoRA run is an adapter on a base of its own
-    base = earlier.base if is_from_hub(found) else str(found.absolute())
-    return base, {"base": earlier.identities.get("base") or identify(found), "model": model}
+    found = Pretrained.find(config.model)
+    base = config.model if found.base == found.folder else name_of(found.base)
+    return base, {"base": identify(found.base), "model": identify(found.folder)}
 
 
 def trained_photos(run: Run) -> Seen:
@@ -177,10 +175,10 @@ def checked_pretrained(run: Run, corpus: Corpus) -> Pretrained:
     # Going on from a checkpoint needs no earlier run: all that was trained is in the checkpoint.
     is_needed = config.model != TOY and not any(run.folder.glob("checkpoints/step-*"))
     earlier = finished_run(run.find("model")) if is_needed else None
-    prompter = make_prompter(base, base, config)
-    check_lengths(corpus, prompter, config.most_latent_steps)
+    pretrained = Pretrained(base, earlier, base, config, as_trained=False)
+    check_lengths(corpus, pretrained.prompter, config.most_latent_steps)
     wait_for_all(patient=True)
-    return Pretrained(base, earlier, config, prompter)
+    return pretrained
 
 
 def visual_tokens(corpus: Corpus, prompter: Prompter) -> list[int]:
@@ -202,8 +200,7 @@ def check_lengths(corpus: Corpus, prompter: Prompter, T: int) -> None:
 
 def begin(run: Run, model: ReGuLaR, loader: Loader, device: torch.device) -> Run:
     """Check the model, write the run's first files, and say what is about to be trained. Returns the full record."""
-    if names := [name for name, p in model.tower.named_parameters("tower") if p.requires_grad]:
-        raise UserError(f"{names[0]} is set to be trained, but the vision tower runs without gradients")
+    check_tower(model)
     if not (run.folder / "run.json").exists():
         run = replace(run, relations=model.relations, feedback=fingerprint(model))
     on_first_rank(lambda: check_room(model, run, loader.steps), patient=True)
