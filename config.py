@@ -167,7 +167,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--resume", action="store_true", help="go on with the run in --out, or else the latest unfinished one"
     )
     parser.add_argument(
-        "--resume-or-start", action="store_true", help="go on with the run in --out, or start it if there is none"
+        "--resume-or-start", action="store_true", help="start a run in --out, or go on with the one these flags began"
     )
     parser.add_argument("--config", help="DeepSpeed's JSON; for use under the deepspeed command")
     parser.add_argument("--device", default="auto", help=ABOUT_DEVICE)

@@ -6,7 +6,6 @@ The checkpoint before is removed only once the new one is on the disk, so a cras
 """
 
 import json
-import math
 import os
 import shutil
 import subprocess
@@ -70,23 +69,39 @@ def try_saving(folder: Path) -> None:
 
 
 def check_room(model: nn.Module, run: Run, steps: int) -> None:
-    """For the checkpoints that are kept at a time, the finished model, and the models of --keep-every."""
+    """For two checkpoints, the finished model, and the models of --keep-every.
+
+    Even a short run needs the two, since a signal can ask for one at any step. What the run has already written counts
+    towards all this, so a disk that had room for its start has room for every restart.
+    """
     config, sizes = run.config, weight_counts(model)
     trained = sum(size for p, size in sizes.items() if p.requires_grad)
     checkpoint = 12 * trained  # bytes: each weight and Adam's two moments, in float32
     finished = (2 if config.dtype == "bfloat16" else 4) * (trained if config.lora else sum(sizes.values()))
+    to_keep = steps // config.keep_every if config.keep_every else 0
+    models = finished * (1 + max(0, to_keep - len(list(run.folder.glob(f"{KEPT}/step-*")))))
+    models -= sum(path.stat().st_size for path in run.folder.glob("*.safetensors"))  # of a final save that was killed
+    needed = models + checkpoint * (1 if saved_steps(run.folder) else 2)
 
-    def still_to_write(every: int, where: str, most: float = math.inf) -> float:
-        return max(0, min(steps // every if every else 0, most) - len(list(run.folder.glob(f"{where}/step-*"))))
-
-    needed = checkpoint * still_to_write(config.save_every, "checkpoints", most=2)
-    needed += finished * (1 + still_to_write(config.keep_every, KEPT))
     disk = shutil.disk_usage(run.folder)
     if disk.total and disk.free < needed:  # some mounts report no size
-        raise UserError(
-            f"{run.folder}: the run needs {needed / 1e9:.3g} GB, and its disk has {disk.free / 1e9:.3g} GB free; "
-            "make room, or choose another --out"
-        )
+        lack = f"{run.folder}: the run needs {needed / 1e9:.3g} GB, and its disk has {disk.free / 1e9:.3g} GB free"
+        if config.save_every or disk.free < models:
+            raise UserError(f"{lack}; make room, or choose another --out")
+        print(f"{lack}; --save-every 0 lets it go on, but it may fail to save if it is stopped", file=sys.stderr)
+
+
+def saved_steps(run_folder: Path) -> dict[int, Path]:
+    return {int(folder.name.removeprefix("step-")): folder for folder in run_folder.glob("checkpoints/step-*")}
+
+
+def remove_leftovers(run_folder: Path) -> None:
+    """Leave only the latest checkpoint. A kill may have left an older one, or any save half written."""
+    remove_partials(run_folder / KEPT, ".step-")
+    for folder in (run_folder / "checkpoints", *saved_steps(run_folder).values()):
+        remove_partials(folder)
+    for _, older in sorted(saved_steps(run_folder).items())[:-1]:
+        shutil.rmtree(older)
 
 
 def weight_counts(model: nn.Module) -> dict[nn.Parameter, int]:
@@ -99,7 +114,6 @@ def save(engine: Any, run_folder: Path, step: int) -> None:
 
     def begin() -> Path:
         tqdm.write(f"saving step {step}", file=sys.stderr)
-        remove_partials(folder.parent)
         return writing.enter_context(new_folder(folder))
 
     def commit() -> None:
@@ -108,8 +122,7 @@ def save(engine: Any, run_folder: Path, step: int) -> None:
         write_json(partial / "state.json", {"launcher": command, "trained": trained_names(engine.module)})
         writing.close()
         tqdm.write(f"saved {folder} in {time.monotonic() - began:.0f} s", file=sys.stderr)
-        for older in set(folder.parent.glob("step-*")) - {folder}:
-            shutil.rmtree(older)
+        remove_leftovers(run_folder)
 
     try:
         with writing:
@@ -131,7 +144,6 @@ def keep(engine: Any, run: Run, examples: Corpus, step: int) -> None:
     base = str((run.folder / run.base).absolute()) if (run.folder / run.base).is_dir() else run.base
 
     def write() -> None:
-        remove_partials(folder.parent, ".step-")
         if not folder.exists():  # a resumed run may pass this step a second time
             with new_folder(folder) as partial:
                 kept = replace(run, folder=partial, base=base)
@@ -168,13 +180,20 @@ def load(engine: Any, saved: Checkpoint, run: Run) -> None:
         engine.load_checkpoint(str(saved.folder), tag=saved.tag, load_module_strict=False)  # it has no frozen weights
     check_rule(engine.module, run)
     wait_for_all(patient=True)  # here, where a slow disk cannot run into a timeout
+    if saved.tag == UNIVERSAL:  # the next checkpoint needs this copy's room
+        on_first_rank(lambda: discard(saved.folder / UNIVERSAL), patient=True)
+
+
+def discard(folder: Path) -> None:
+    """It first loses its name, so that what a kill leaves of it cannot pass for complete."""
+    shutil.rmtree(folder.rename(partial_path(folder)))
 
 
 def rewind(run_folder: Path, sharded: bool) -> Checkpoint:
     """The latest checkpoint, ready for these ranks to load, with metrics.jsonl put back as it was then."""
 
     def find() -> Checkpoint:
-        folders = {int(folder.name.removeprefix("step-")): folder for folder in run_folder.glob("checkpoints/step-*")}
+        folders = saved_steps(run_folder)
         if not folders:
             if (run_folder / "metrics.jsonl").exists():
                 print("no checkpoint was completed, so training starts again from step 0", file=sys.stderr)
@@ -199,7 +218,6 @@ def make_universal(folder: Path) -> None:
     if (folder / UNIVERSAL).exists():
         return
     print(f"converting {folder} for another number of GPUs", file=sys.stderr)
-    remove_partials(folder)
     with new_folder(folder / UNIVERSAL) as partial:
         command = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", "--inject_missing_state"]
         command += ["--input_folder", str(folder / SHARDS), "--output_folder", str(partial)]

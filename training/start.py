@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from common.machine import all_gather, choose_machine, is_first_rank, on_first_r
 from common.photos import Seen, held_out_examples, photos_of
 from common.sheet import COLUMNS, ROWS, draw_examples
 from config import FREE_ON_RESUME, TOY, Config, check, flag, given_settings, make_config
+from data import read_examples
 from model import ReGuLaR
 from runs import RUNS, latest_unfinished
 from saving import older_formats
@@ -30,7 +31,7 @@ from saving.edits import fingerprint
 from saving.identity import holds, identify, is_from_hub, local_folder
 from saving.pretrained import Pretrained, make_prompter
 from saving.run import Run, finished_run
-from training.checkpoint import check_room, try_saving, weight_counts
+from training.checkpoint import check_room, remove_leftovers, try_saving, weight_counts
 from training.loader import Loader
 
 # From the command line to the run that it asks for. Nothing is written yet.
@@ -48,7 +49,7 @@ def read_flags(args: argparse.Namespace) -> tuple[Config, torch.device, Run | No
     if args.resume_or_start and not args.out:
         raise UserError("--resume-or-start needs --out, so that every start finds the same run")
     if args.resume or (args.resume_or_start and Run.read(args.out)):
-        run = run_to_resume(args.out, given)
+        run = run_to_resume(args.out, given, keep_settings=args.resume)
         return run.config, device, run
     earlier = earlier_run(given.get("model", TOY))
     return make_config({"dtype": dtype} | given, earlier.config if earlier else None), device, None
@@ -59,32 +60,61 @@ def earlier_run(model: str) -> Run | None:
     return None if model == TOY else finished_run(local_folder(model, weights=False))
 
 
-def run_to_resume(out: str | None, given: dict[str, Any]) -> Run:
+def run_to_resume(out: str | None, given: dict[str, Any], keep_settings: bool) -> Run:
+    """With `keep_settings`, a flag that is left out means the run's own value. Without, it means the default."""
     folder = out or latest_unfinished()
     run = Run.read(folder) if folder else None
     if run is None:
         raise UserError(f"{out or RUNS}: no run to resume; leave out --resume to start one")
-    if run.identities and not run.finished:
-        run = with_models_found(run, given.pop("model", None))
-    free = FREE_ON_RESUME if run.finished else (*FREE_ON_RESUME, "data")  # the data's contents are compared later
+    if run.identities and "model" in given:
+        run = with_models_found(run, given["model"])
+        given = given | {"model": run.config.model}
+    if not keep_settings:
+        given = with_defaults(given, run)
     changed = [
         f"{flag(name)} was {getattr(run.config, name)} and is now {value}"
         for name, value in given.items()
-        if name not in free and value != getattr(run.config, name)
+        if name not in (*FREE_ON_RESUME, "data") and value != getattr(run.config, name)  # data goes by its contents
     ]
     if changed:
-        raise UserError(f"cannot resume {run.folder} with other settings: {'; '.join(changed)}")
-    if run.finished:
+        advice = "give the same flags as before, or another --out"
+        raise UserError(f"cannot resume {run.folder} with other settings: {'; '.join(changed)}; {advice}")
+    run = replace(run, config=replace(run.config, **given))
+    check(run.config)
+    if run.finished:  # a job goes on to score it, so it must be what these flags would train today
+        if "data" in given:
+            check_same_data(run, read_examples(data_file(run.config, run.folder), older_formats.parser_for(run.folder)))
+        if "model" in given:
+            check_same_model(run)
         print(f"{run.folder} has already finished", file=sys.stderr)
         sys.exit(0)
-    config = replace(run.config, **given)
-    check(config)
-    return replace(run, config=config)
+    return run
 
 
-def with_models_found(run: Run, moved_to: str | None) -> Run:
+def with_defaults(given: dict[str, Any], run: Run) -> dict[str, Any]:
+    """The settings that these flags would start a run with. The run keeps those that suit a machine."""
+    try:
+        earlier = earlier_run(run.config.model)
+    except UserError:  # it may be removed once there is a checkpoint, and then only this run knows what it handed down
+        earlier = run
+    config = make_config({"dtype": run.config.dtype} | given, earlier.config if earlier else None)
+    return {name: value for name, value in asdict(config).items() if name not in FREE_ON_RESUME} | given
+
+
+def check_same_data(run: Run, corpus: Corpus) -> None:
+    if changed := [part for part in run.data if run.data[part] != corpus.digests[part]]:
+        raise UserError(f"cannot resume {run.folder}: the {' and '.join(changed)} of {corpus.path} have changed")
+
+
+def check_same_model(run: Run) -> None:
+    folder = Path(run.config.model)
+    if "model" in run.identities and folder.is_dir() and not holds(folder, run.identities["model"]):
+        raise UserError(f"cannot resume {run.folder}: the model in {folder} has changed")
+
+
+def with_models_found(run: Run, moved_to: str) -> Run:
     """--model may give the new place of the model that the run started from, or of that adapter's base."""
-    if moved_to and moved_to != run.config.model:
+    if run.config.model not in (moved_to, os.path.abspath(moved_to)):
         roles = [role for role, identity in run.identities.items() if holds(local_folder(moved_to), identity)]
         if not roles:
             raise UserError(
@@ -157,8 +187,7 @@ def trained_photos(run: Run) -> Seen:
 
 
 def resumed_run(run: Run, corpus: Corpus) -> Run:
-    if changed := [part for part in run.data if run.data[part] != corpus.digests[part]]:
-        raise UserError(f"cannot resume {run.folder}: the {' and '.join(changed)} of {corpus.path} have changed")
+    check_same_data(run, corpus)
     return run if run.held_out is not None else replace(run, held_out=older_formats.held_out(run.folder, corpus))
 
 
@@ -264,6 +293,8 @@ def describe(model: ReGuLaR, config: Config, device: torch.device) -> None:
 FIRST_FILES = (TOY_INPUTS.name, "relations.json", "trained_photos.npz")  # a new run writes these before its run.json
 HALF_WRITTEN = (PARTIALS, ".tmp??????", ".lock.*")  # what a kill leaves of ours, of safetensors' and of filelock's
 LOGS = ("*.out", "*.err", "*.log")  # a scheduler opens the job's log before the job starts
+# A file system, git or a file browser puts these into a folder that its user takes for empty.
+SYSTEM_FILES = ("lost+found", ".snapshot*", ".zfs", ".nfs*", ".Trash*", ".git*", ".DS_Store", ".ipynb_checkpoints")
 
 
 @contextmanager
@@ -284,6 +315,7 @@ def claim(out: str | None, config: Config, resumed: Run | None, afterwards: Exit
         if (latest := Run.read(resumed.folder)) and latest.finished:
             raise UserError(f"{resumed.folder}: another process has just finished this run")
         remove(resumed.folder, HALF_WRITTEN)
+        remove_leftovers(resumed.folder)
         return resumed.folder
     for folder in [Path(out)] if out else numbered(RUNS / config.preset):
         afterwards.callback(remove_if_empty, [path for path in (folder, *folder.parents) if not path.exists()])
@@ -297,9 +329,10 @@ def claim(out: str | None, config: Config, resumed: Run | None, afterwards: Exit
 
 
 def in_the_way(folder: Path) -> set[str]:
-    """All that the folder holds, apart from logs and what a start that was killed leaves behind."""
+    """All that the folder holds, apart from logs, the system's files and what a start that was killed leaves behind."""
     names = {path.name for path in folder.iterdir()} if folder.exists() else set()
-    harmless = (*LOGS, ".lock", *FIRST_FILES, *HALF_WRITTEN) if ".lock" in names else LOGS
+    ours = (".lock", *FIRST_FILES, *HALF_WRITTEN) if ".lock" in names else ()
+    harmless = (*LOGS, *SYSTEM_FILES, *ours)
     return {name for name in names if not any(fnmatch(name, pattern) for pattern in harmless)}
 
 
