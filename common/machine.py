@@ -62,8 +62,10 @@ def why_no_gpu() -> str:
 
 Value = TypeVar("Value")
 
-# A rank gives up on the others after TIMEOUT, so a hang ends within the hour. Before training begins, though, the first
-# rank may check the data or convert a checkpoint for hours. Those waits are "patient", and have a group of their own.
+# A rank gives up on the others after TIMEOUT, which is long enough for a save. Within a step it gives up sooner:
+# ZeRO-3 exchanges weights and gradients in a group of its own, with torch's default of 10 minutes on GPUs and 30 on
+# CPUs. Before training begins, the first rank may check the data or convert a checkpoint for hours. Those waits are
+# "patient", and have their own group too.
 TIMEOUT, PATIENT_TIMEOUT = timedelta(minutes=50), timedelta(hours=12)
 
 

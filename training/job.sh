@@ -11,7 +11,7 @@
 #SBATCH --ntasks=1
 #SBATCH --gpus-per-node=4
 #SBATCH --cpus-per-task=24
-#SBATCH --mem=160G
+#SBATCH --mem=200G
 #SBATCH --time=12:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -28,37 +28,44 @@ fi
 out=$1
 shift
 
-if [[ -z $VIRTUAL_ENV && -d .venv ]]; then
-    source .venv/bin/activate
-fi
-export HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}  # everything was fetched on the login node
-port=$((20000 + ${SLURM_JOB_ID:-$$} % 10000))  # another job may share this node
+source training/node.sh || exit
 
-# DeepSpeed's two launching processes would die of the warning, so it goes to rank 0, which is their descendant.
-warn_first_rank() {
+# The `deepspeed` command starts a launcher, which starts the ranks. This prints the process id of rank 0.
+first_rank_of() {
     local launcher
-    launcher=$(pgrep -d, -P "$1") && pkill -USR1 -P "$launcher" -f -- --local_rank=0
+    launcher=$(pgrep -d, -P "$1") && pgrep -P "$launcher" -f -- --local_rank=0
 }
 
-# Run a script on all the GPUs. This returns only if the script succeeds.
+# Run a script on all the GPUs, and fail if it does.
 on_all_gpus() {
-    deepspeed --master_port "$port" "$@" &
-    local command=$! passed_on=
+    deepspeed --master_port "$PORT" "$@" &
+    local command=$! rank= passed_on= orphaned=
     while kill -0 "$command" 2> /dev/null; do
-        if [[ $warned && ! $passed_on ]] && warn_first_rank "$command"; then
+        rank=${rank:-$(first_rank_of "$command")}
+        if [[ $warned && $rank && ! $passed_on ]]; then
+            kill -USR1 "$rank"  # the command and its launcher would die of the warning
             passed_on=yes
         fi
         sleep 1
     done
-    wait "$command" && return
+    # If a signal kills the launcher, the command exits with status 0. The ranks then save, which the job must outlast.
+    while [[ $rank && $(ps -ww -o args= -p "$rank") == *--local_rank=0* ]]; do
+        orphaned=yes
+        sleep 1
+    done
+    wait "$command" && [[ ! $orphaned ]]
+}
 
-    # By now train.py has saved, and eval.py saves as it goes. The limit ends a job that is too short to get anywhere.
+# By now train.py has saved, and eval.py saves as it goes. The limit ends a job that is too short to get anywhere.
+requeue_or_fail() {
     if [[ $warned && ${SLURM_RESTART_COUNT:-0} -lt 20 ]]; then
         echo "requeuing job $SLURM_JOB_ID" >&2
         scontrol requeue "$SLURM_JOB_ID" && exit
     fi
+    echo "the job has not finished" >&2
     exit 1
 }
 
-on_all_gpus train.py --config ds_zero3.json --out "$out" --resume-or-start "$@"
-on_all_gpus eval.py --checkpoint "$out" ${EVAL_FLAGS:---benchmark all}
+on_all_gpus train.py --config ds_zero3.json --resume-or-start "$@" --out "$out" || requeue_or_fail
+grep -qs '"finished": true' "$out/run.json" || requeue_or_fail  # the ranks may have been killed with their launcher
+on_all_gpus eval.py --checkpoint "$out" ${EVAL_FLAGS:---benchmark all} || requeue_or_fail

@@ -31,6 +31,8 @@ def start_process(config: Config, device: torch.device, args: argparse.Namespace
     if config.threads:
         torch.set_num_threads(config.threads)
     if ds_json and "LOCAL_RANK" not in os.environ and "SLURM_STEP_NODELIST" in os.environ:
+        if device.type == "cuda":
+            check_gpus_of_task()
         os.environ.update(ranks_from_slurm())
     if bool(ds_json) != ("LOCAL_RANK" in os.environ):
         raise UserError("use either `python train.py` or `deepspeed train.py --config ds_zero3.json`")
@@ -52,6 +54,17 @@ def start_process(config: Config, device: torch.device, args: argparse.Namespace
 def launchers() -> list[psutil.Process]:
     """DeepSpeed's own processes above this one, as they were at the first call."""
     return [parent for parent in psutil.Process().parents()[:2] if "deepspeed" in " ".join(parent.cmdline()[:4])]
+
+
+def check_gpus_of_task() -> None:
+    """NCCL needs each task to see all of its node's GPUs. Every task finds this, so none waits for the others."""
+    counts = os.environ["SLURM_STEP_TASKS_PER_NODE"].split(",")  # such as "4(x2),3"
+    tasks, gpus = min(int(count.split("(")[0]) for count in counts), torch.cuda.device_count()
+    if gpus < tasks:
+        raise UserError(
+            f"srun started {tasks} tasks on a node, but lets each see {gpus} of its GPUs; "
+            f"ask for --gpus-per-node {tasks}, with no --gpus-per-task or --gpu-bind"
+        )
 
 
 def ranks_from_slurm() -> dict[str, str]:
