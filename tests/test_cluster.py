@@ -4,6 +4,7 @@ import errno
 import fcntl
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -14,19 +15,30 @@ import huggingface_hub
 import pytest
 import torch
 from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
+from PIL import Image
 from transformers import AutoModelForImageTextToText
 
 import runs
 import train
 from common.console import UserError
 from common.hub import fetch
-from tests.fixtures import SHARED, metrics_of, put_on_hub, tiny_flags, train_until, weights_of
+from tests.fixtures import (
+    SHARED,
+    metrics_of,
+    photo,
+    put_on_hub,
+    tiny_flags,
+    train_until,
+    weights_of,
+    write_awkward_examples,
+)
 from tests.launching import (
     ON_ONE_CPU,
     ROOT,
     call,
     finish,
     fork,
+    interrupt,
     launch,
     start_process,
     steps_done,
@@ -55,9 +67,77 @@ def test_one_line_starts_goes_on_and_finds_the_run_finished(run, qwen, examples,
         call(train, *line)
     assert stop.value.code == 0 and log.read_text() == "SLURM's"
     assert_same_run(tmp_path, run)
-    for other in (["--seed", 1], ["--data", tmp_path / "other.jsonl"]):  # the old model must not pass for the new one
-        with pytest.raises(UserError, match=f"with other settings: {other[0]} was"):
-            call(train, *line, *other)
+
+
+def assert_has_finished(*line):
+    with pytest.raises(SystemExit) as stop:
+        call(train, *line)
+    assert stop.value.code == 0
+
+
+def without(line, flag):
+    return [*line[: line.index(flag)], *line[line.index(flag) + 2 :]]
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_a_run_does_not_pass_for_the_one_that_another_line_asks_for(qwen, examples, tmp_path, monkeypatch, finished):
+    monkeypatch.chdir(tmp_path)
+    line = [*tiny_flags(qwen, examples), "--mode", "sft", "--lora", 4, "--seed", 1, "--resume-or-start", "--out", "run"]
+    call(train, *line) if finished else train_until(1, *line)
+    for flag in ("--mode", "--lora", "--seed", "--lr", "--steps", "--model", "--preset"):
+        with pytest.raises(UserError, match=f"with other settings: .*{flag} was"):
+            call(train, *without(line, flag))
+    with pytest.raises(UserError, match="--seed was 1 and is now 2"):
+        call(train, *line, "--seed", 2)
+    Path("data").mkdir()
+    write_awkward_examples(Path("data"), count=10).rename("data/train.jsonl")
+    with pytest.raises(UserError, match="examples .*of data/train.jsonl have changed"):
+        call(train, *without(line, "--data"))
+
+    for flag in ("--dtype", "--workers", "--save-every"):  # these suit the machine, so the run keeps its own
+        line = without(line, flag)
+    assert_has_finished(*line) if finished else call(train, *line)
+    assert runs.Run.read("run").config.save_every == 400
+    assert_has_finished("--resume", "--out", "run")
+
+
+@pytest.mark.parametrize("changed", ["examples", "images", "model"])
+def test_a_finished_runs_inputs_may_move_but_not_change(qwen, tied, tmp_path, changed):
+    (inputs := tmp_path / "inputs").mkdir()
+    examples, base = write_awkward_examples(inputs), shutil.copytree(qwen, inputs / "base")
+    rest = "--steps", 1, "--resume-or-start", "--out", tmp_path / "run"
+    call(train, *tiny_flags(base, examples), *rest)
+    moved = shutil.copytree(inputs, tmp_path / "moved")
+    assert_has_finished(*tiny_flags(moved / "base", moved / examples.name), *rest)
+
+    if changed == "examples":
+        examples.write_text(examples.read_text().replace('"under"', '"beside"'))
+    elif changed == "images":
+        photo(999, Image.open(inputs / "0-0.png").size).save(inputs / "0-0.png")
+    else:
+        shutil.copytree(tied, base, dirs_exist_ok=True)
+    with pytest.raises(UserError, match=f"the {changed} .* changed"):
+        call(train, *tiny_flags(base, examples), *rest)
+
+
+def test_the_same_line_goes_on_with_what_an_earlier_run_handed_down(qwen, examples, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    call(train, *tiny_flags(qwen, examples), "--lora", 4, "--latent-steps", 2, "--out", "first")
+    line = *tiny_flags("first", examples), "--resume-or-start", "--out", "second"
+    train_until(1, *line)
+    train_until(2, *line)
+    shutil.rmtree("first")
+    call(train, *line)
+    assert_has_finished(*line)
+    assert runs.Run.read("second").config.latent_steps == 2
+
+
+@pytest.mark.parametrize("name", ["lost+found", ".snapshot", ".nfs00000001", ".gitkeep", ".ipynb_checkpoints"])
+def test_a_folder_that_holds_only_the_systems_files_is_free(qwen, examples, tmp_path, name):
+    (tmp_path / name).mkdir(mode=0)
+    call(train, *tiny_flags(qwen, examples), "--steps", 1, "--out", tmp_path)
+    assert runs.Run.read(tmp_path).finished and (tmp_path / name).exists()
+    (tmp_path / name).rmdir()
 
 
 def test_a_run_that_lost_its_only_save_says_that_it_starts_again(qwen, examples, tmp_path, capsys):
@@ -186,17 +266,89 @@ def test_the_job_is_warned_killed_and_requeued_and_ends_with_the_scores(qwen, ex
     assert_same_run(folder, tmp_path / "whole")
 
 
+def start_job(folder, commands, *flags, **environment):
+    """The job script in a folder of its own, with shell scripts that stand in for these commands."""
+    (folder / "training").symlink_to(ROOT / "training")
+    for name, text in commands.items():
+        (folder / name).write_text(f"#!/bin/bash\n{text}\n")
+        (folder / name).chmod(0o755)
+    environment = {"PATH": f"{folder}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"} | environment
+    return start_process("training/job.sh", "run", *flags, env=environment, cwd=folder)
+
+
+FINISHES = """mkdir -p run; echo '{"finished": true}' > run/run.json"""
+
+
 @pytest.mark.parametrize(
     ("deepspeed", "restarts", "requeues"),
     [("exit 1", 0, False), ("kill -USR1 $PPID; exit 1", 0, True), ("kill -USR1 $PPID; exit 1", 20, False)],
 )
 def test_only_a_warned_job_is_requeued_and_not_for_ever(tmp_path, deepspeed, restarts, requeues):
-    for name, text in (("deepspeed", f'echo "$@"; {deepspeed}'), ("scontrol", 'echo scontrol "$@"')):
-        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
-        (tmp_path / name).chmod(0o755)
-    slurm = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": str(restarts)}
-    out, _ = finish(start_process(ROOT / "training/job.sh", "run", env=slurm, cwd=tmp_path), fails=not requeues)
+    commands = {"deepspeed": f'echo "$@"; {deepspeed}', "scontrol": 'echo scontrol "$@"'}
+    out, _ = finish(start_job(tmp_path, commands, SLURM_RESTART_COUNT=str(restarts)), fails=not requeues)
     assert ("scontrol requeue 7" in out) == requeues and "train.py" in out and "eval.py" not in out
+
+
+@pytest.mark.parametrize(
+    ("deepspeed", "scores"),
+    [(FINISHES, True), (FINISHES.replace("true", "false"), False), ("exit 0", False), (f"{FINISHES}; exit 1", False)],
+)
+def test_the_job_scores_only_a_run_that_finished_without_an_error(tmp_path, deepspeed, scores):
+    out, _ = finish(start_job(tmp_path, {"deepspeed": f'echo "$@"; {deepspeed}'}), fails=not scores)
+    assert ("eval.py" in out) == scores
+
+
+def test_the_job_scores_the_folder_that_it_trains_in(tmp_path):
+    out, _ = finish(start_job(tmp_path, {"deepspeed": f'echo "$@"; {FINISHES}'}, "--out", "other"))
+    training, scoring = out.splitlines()
+    assert train.make_parser().parse_args(training.split("train.py")[1].split()).out == "run"
+    assert "--checkpoint run " in scoring
+
+
+NVIDIA_SMI = """
+for uuid in $(tr , ' ' <<< "${1#--id=}"); do
+    case $uuid in GPU-a) echo 2 ;; GPU-b) echo 5 ;; *) echo No devices were found; exit 6 ;; esac
+done
+"""
+
+
+@pytest.mark.parametrize(
+    ("visible", "seen"), [("GPU-a,GPU-b", "2,5 PCI_BUS_ID"), ("GPU-b", "5 PCI_BUS_ID"), ("3,4", "3,4 "), ("GPU-c", "")]
+)
+def test_deepspeed_is_given_the_jobs_own_gpus_by_number_and_a_port_of_its_own(tmp_path, visible, seen):
+    deepspeed = f'echo "$1 $2 $CUDA_VISIBLE_DEVICES $CUDA_DEVICE_ORDER"; {FINISHES}'
+    job = start_job(tmp_path, {"deepspeed": deepspeed, "nvidia-smi": NVIDIA_SMI}, CUDA_VISIBLE_DEVICES=visible)
+    out, err = finish(job, fails=not seen)
+    assert out.splitlines() == [f"--master_port 20007 {seen}"] * (2 if seen else 0)
+    assert ("No devices were found" in err) == (not seen)
+
+
+@pytest.mark.slow
+def test_a_job_whose_launcher_is_killed_waits_for_the_save_and_scores_nothing(qwen, examples, tmp_path):
+    """Under the real `deepspeed` command, which exits with status 0 then."""
+    environment = os.environ | ON_ONE_CPU | {"LOCAL_SIZE": "1", "VIRTUAL_ENV": sys.prefix}
+    environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    flags, log = [*tiny_flags(qwen, examples), "--steps", 100_000, "--save-every", 0], tmp_path / "slurm.out"
+    with log.open("w") as file:
+        job = start_process("training/job.sh", tmp_path, *flags, env=environment, cwd=ROOT, stdout=file, stderr=file)
+    wait_for_step(job, tmp_path, 20)
+    launcher = subprocess.check_output(["pgrep", "-s", str(job.pid), "-f", "deepspeed.launcher.launch"])
+    os.kill(int(launcher), signal.SIGKILL)
+    assert job.wait(timeout=600) == 1
+    assert "stopped and saved" in log.read_text() and "eval.py" not in log.read_text()
+
+
+# The manual's commands
+
+
+def test_the_manuals_commands_suit_a_shared_node_and_follow_the_paper():
+    manual = (ROOT / "docs/reproduce.md").read_text()
+    launches = re.findall(r"(?m)^deepspeed .*", manual)
+    assert launches and all("--master_port $PORT" in line for line in launches)
+    conversions = re.findall(r"(?m)^python prepare.py [a-z]+ --root .*", manual)
+    assert len(conversions) == 7 and all("--targets all" in line for line in conversions)
+    (memory,) = re.findall(r"--mem=(\d+)G", (ROOT / "training/job.sh").read_text())
+    assert set(re.findall(r"--mem (\d+)G", manual)) == {memory}
 
 
 # Mounts
@@ -228,7 +380,7 @@ def test_a_mount_that_cannot_hold_a_run_is_refused_at_once(qwen, examples, tmp_p
     assert not os.listdir(tmp_path)
 
 
-def test_the_room_that_a_run_asks_for_is_what_its_saves_take(run, qwen, examples, tmp_path, monkeypatch):
+def test_the_room_that_a_run_asks_for_is_what_its_saves_take(run, qwen, examples, tmp_path, monkeypatch, capsys):
     flags = *tiny_flags(qwen, examples), "--save-every", 1, "--resume-or-start", "--out"
     train_until(1, *flags, tmp_path / "begun")
     model, checkpoint = (
@@ -243,8 +395,54 @@ def test_the_room_that_a_run_asks_for_is_what_its_saves_take(run, qwen, examples
     with pytest.raises(UserError, match="the run needs .* GB free"):
         call(train, *flags, tmp_path / "new")
     assert not (tmp_path / "new").exists()
+    with pytest.raises(UserError, match="the run needs .* GB free"):  # it is too short to save unless it is stopped
+        call(train, *flags, tmp_path / "new", "--save-every", 250)
     leave_free(checkpoint + model)
     call(train, *flags, tmp_path / "begun")
+
+    call(train, *flags, tmp_path / "new", "--save-every", 0)
+    assert "it may fail to save if it is stopped" in capsys.readouterr().err
+    leave_free(0.9 * model)
+    with pytest.raises(UserError, match="the run needs .* GB free"):
+        call(train, *flags, tmp_path / "other", "--save-every", 0)
+
+
+@pytest.mark.parametrize(
+    "left",
+    [
+        "checkpoints/.step-3.01234567.partial/weights",
+        "checkpoints/step-1/weights",
+        "checkpoints/step-2/.universal.01234567.partial/weights",
+        "kept/.step-3.01234567.partial/weights",
+        "model.safetensors",
+    ],
+)
+def test_a_disk_that_had_room_for_the_start_has_room_after_a_kill(run, qwen, examples, tmp_path, monkeypatch, left):
+    def size_of(folder):
+        return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+    line = *tiny_flags(qwen, examples), "--resume-or-start", "--out", tmp_path
+    train_until(2, *line)
+    model = sum(path.stat().st_size for path in run.glob("*.safetensors"))
+    room, usage = size_of(tmp_path) + size_of(tmp_path / "checkpoints") + model, shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=room - size_of(tmp_path)))
+    (tmp_path / left).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / left).write_bytes(bytes(model))
+    call(train, *line)
+    assert_same_run(tmp_path, run)
+
+
+@pytest.mark.slow
+def test_a_checkpoints_converted_copy_does_not_take_the_next_ones_room(qwen, examples, tmp_path):
+    line = *tiny_flags(qwen, examples), "--steps", 100_000, "--save-every", 0, "--resume-or-start", "--out", tmp_path
+    interrupt(fork("train.py", *line, ranks=2), tmp_path)
+    process = fork("train.py", *line, ranks=1)
+    try:
+        wait_for_step(process, tmp_path, steps_done(tmp_path) + 1)
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+    assert "converting" in finish(process, fails=True)[1]
+    assert [path.name for path in tmp_path.glob("checkpoints/*/*/")] == ["zero"]
 
 
 @pytest.mark.slow

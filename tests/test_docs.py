@@ -47,6 +47,8 @@ OF_LAUNCHERS = {
     "--kill-on-bad-exit",
     "--num_accelerators",
     "--hostfile",
+    "--master_port",
+    "--ntasks-per-node",
     "--nproc-per-node",
 }
 

@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 
 import train
 from common.console import UserError
-from common.machine import choose_machine
+from common.machine import Machine, choose_machine
 from tests.fixtures import make_model, metrics_of, photo, tiny_flags, write_lines
 from tests.launching import ROOT, call, finish, fork, free_port, launch, start_process, wait_for_step
 
@@ -136,6 +136,19 @@ def test_a_killed_run_leaves_no_process(qwen, tmp_path):
     while any(map(is_alive, workers)) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert len(workers) == 2 and not any(map(is_alive, workers))
+
+
+@pytest.mark.parametrize(
+    ("tasks", "gpus", "refused"), [("4", 1, True), ("4(x2)", 2, True), ("4(x2),3", 1, True), ("4(x2),2", 2, False)]
+)
+def test_every_task_stops_if_srun_hides_its_nodes_other_gpus(monkeypatch, tasks, gpus, refused):
+    monkeypatch.setattr("training.start.choose_machine", lambda *_: Machine(torch.device("cuda"), "bfloat16"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr("training.launch.ranks_from_slurm", Mock(side_effect=UserError("it goes on")))
+    for name, value in (("STEP_NODELIST", "node1"), ("STEP_TASKS_PER_NODE", tasks), ("LOCALID", "0")):
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    with pytest.raises(UserError, match="no --gpus-per-task" if refused else "it goes on"):
+        call(train, "--config", "ds_zero3.json")
 
 
 SRUN = """#!/bin/bash
