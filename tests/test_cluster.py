@@ -421,7 +421,7 @@ def test_a_disk_that_had_room_for_the_start_has_room_after_a_kill(run, qwen, exa
     def size_of(folder):
         return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
-    line = *tiny_flags(qwen, examples), "--resume-or-start", "--out", tmp_path
+    line = *tiny_flags(qwen, examples), "--save-every", 1, "--resume-or-start", "--out", tmp_path
     train_until(2, *line)
     model = sum(path.stat().st_size for path in run.glob("*.safetensors"))
     room, usage = size_of(tmp_path) + size_of(tmp_path / "checkpoints") + model, shutil.disk_usage(tmp_path)
