@@ -26,7 +26,8 @@ from common.photos import Album, photo_of_each
 from common.records import Row, image_names, items, json_dict, json_lines, json_rows, parquet, table
 from data import parse_example, read_examples
 from evaluation.answerer import Question
-from evaluation.replies import normalize, options_in
+from evaluation.matching import normalize
+from evaluation.replies import options_in, read_choice
 from saving.older_formats import parser_for
 
 
@@ -229,9 +230,9 @@ def examples(path: Path, images: bool, limit: int | None = None) -> list[Questio
         files = [path.parent / name for name in e.images]
         question = Question(e.id, f"{path}, line {line}", e.question, e.answer, files, unit=unit, example=e)
         question.subsets = (e.kind,) if e.kind else ()
-        options, answer = options_in(e.question), " ".join(normalize(e.answer))
-        question.options = options if answer.upper() in options else {}
-        question.yes_no = answer in ("yes", "no")
+        options = options_in(e.question)
+        question.options = options if read_choice(e.answer, options) else {}  # which may be a letter or its text
+        question.yes_no = normalize(e.answer) in (["yes"], ["no"])
         if corpus:
             question.checked, question.full_size = corpus.images_of(i), len(corpus)
         questions.append(question)

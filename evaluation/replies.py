@@ -6,18 +6,19 @@ Otherwise the reply is read as prose.
 
 import re
 import string
-import unicodedata
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from common.words import phrases_in
+from evaluation.matching import ARTICLES, normalize, pieces_of, plain_characters, same_answer
 
 MARKS = (
-    re.compile(r"<answer>(.*?)(?:</answer>|\Z)", re.DOTALL | re.IGNORECASE),
-    re.compile(r"\\boxed\{(?:\\\w+\{)?([^{}]*)\}"),  # also \boxed{\text{B}}
+    re.compile(r"<answer>((?:(?!</?answer>).)*)(?:</answer>|\Z)", re.DOTALL | re.IGNORECASE),
+    re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}"),
     re.compile(r"""["']answer["']\s*:\s*["']([^"]*?)["']\s*[,}]""", re.IGNORECASE),  # in JSON
 )
 DECORATION = re.compile(r"</?s>|<\|\w+\|>|<end_of_utterance>|\*\*|`")  # control tokens and Markdown
+LATEX_FONT = re.compile(r"\\(?:text|math)\w*\{([^{}]*)\}")  # \text{B}
 # "No" is an answer when it stands alone or before a clause. In "with no potatoes" it is not.
 NO = r"no(?=\s*(?:[^\w\s-]|$|-\s)|\s+(?:it|there|they|he|she|i|the|this|that|and|or|because)\b)"
 YES_OR_NO = re.compile(rf"(?<![\w-])(yes(?![\w-])|{NO})", re.IGNORECASE | re.MULTILINE)
@@ -31,14 +32,14 @@ def after_rationale(reply: str) -> str:
 
 def marked_answers(text: str) -> list[str]:
     """The innermost ones; the text itself if it has none."""
+    parts = [text]
     for mark in MARKS:
-        if found := mark.findall(text):
-            return [answer for inside in found for answer in marked_answers(inside)]
-    return [text.strip()]
+        parts = [inside for part in parts for inside in mark.findall(part) or [part]]
+    return [part.strip() for part in parts]
 
 
 def read(reply: str, answers_in: Callable[[str], set[str]]) -> str | None:
-    text = DECORATION.sub("", unicodedata.normalize("NFKC", after_rationale(reply)))
+    text = LATEX_FONT.sub(r"\1", DECORATION.sub("", plain_characters(after_rationale(reply))))
     answers = {answer for part in marked_answers(text) for answer in answers_in(part)}
     return answers.pop() if len(answers) == 1 else None
 
@@ -56,61 +57,28 @@ def yes_or_no_in(reply: str) -> set[str]:
     def said(text: str) -> set[str]:
         return {word.lower() for word in YES_OR_NO.findall(text)}
 
-    stated = [rest for rest in after_verdicts(reply) if YES_OR_NO.match(rest)]
-    if stated:
-        return {word for rest in stated for word in said(rest.splitlines()[0])}
-    first = YES_OR_NO.search(reply)
-    is_hedged = first and DOUBT.search(re.split(r"[.,;:!?\n]", reply[: first.start()])[-1])  # "I cannot say yes"
-    return set() if is_hedged else said(reply)
+    stated = [start for start in verdicts_in(reply) if YES_OR_NO.match(reply, start)]
+    starts = stated or [found.start() for found in YES_OR_NO.finditer(reply)][:1]
+    if not starts or any(is_hedged(reply[:start], reply[start:]) for start in starts):
+        return set()
+    if not stated:
+        return said(reply)
+    return said(after_last_turn(reply)).union(*(said(reply[start:].partition("\n")[0]) for start in stated))
 
 
-def read_phrase(reply: str) -> str | None:
-    """A free answer: the reply itself, less an opening such as "The answer is"."""
+def read_phrase(reply: str, answer: str) -> str | None:
+    """A free answer: the reply itself, less an opening such as "The answer is". Unreadable if it only may be right."""
 
     def answers_in(text: str) -> set[str]:
         phrase = re.sub(r"(?i)^(?:the )?(?:final |correct )?answer(?: is\b:?|\s*:)\s*", "", text)
         return {phrase} if phrase else set()
 
-    return read(reply, answers_in)
-
-
-def same_answer(reply: str, answer: str) -> bool:
-    return normalize(reply) == normalize(answer)
-
-
-# An answer's words, as they are compared
-
-ARTICLES = ("a", "an", "the")
-NUMBER_WORDS = """zero one two three four five six seven eight nine ten
-    eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen twenty"""
-DIGITS = {word: str(number) for number, word in enumerate(NUMBER_WORDS.split())} | {"none": "0"}
-NUMBER = r"(?:(?<!\w)-)?\d*\.?\d+(?:[.:/]\d+)*\w*"  # -5, 3.5, 1/2, 3:30, 2nd
-SIGN = r"(?<=[^\W\d])(?:#|-(?![\w-]))"  # of C# and O-
-PIECE = re.compile(rf"(?P<number>{NUMBER})|(?P<word>\w+)|(?P<sign>{SIGN})|(?P<other>\S)")
-
-
-def normalize(answer: str) -> list[str]:
-    """Without case, articles and punctuation, and with small numbers in digits.
-
-    What changes the meaning stays: 3.5 is not 35, and C++ is not C.
-    """
-    text = unicodedata.normalize("NFKC", answer).casefold().replace("\N{MINUS SIGN}", "-")
-    text = re.sub("['\N{RIGHT SINGLE QUOTATION MARK}]", "", text)
-    text = re.sub(r"(?<=\d),(?=\d{3}\b)", "", text)  # 1,000
-    pieces = [found[0] for found in PIECE.finditer(text) if not found["other"] or has_meaning(found[0])]
-    # Only before a word is "a" an article. In "vitamin A" and "A+" it is not.
-    following = [*pieces[1:], ""]
-    words = [piece for piece, after in zip(pieces, following, strict=False) if not is_article(piece, after)]
-    return [DIGITS.get(word, word) for word in words] or text.split()
-
-
-def has_meaning(character: str) -> bool:
-    """Mathematical signs, and the marks that are vowels in scripts such as Devanagari."""
-    return unicodedata.category(character) in ("Sm", "Mn", "Mc")
-
-
-def is_article(word: str, following: str) -> bool:
-    return word in ARTICLES and following[:1].isalnum()
+    phrase = read(reply, answers_in)
+    if phrase is None or same_answer(phrase, answer):
+        return phrase
+    # Words alone cannot tell whether "a brown dog" or "a hot dog" means "dog".
+    has_its_words = set(normalize(answer)) <= set(pieces_of(phrase))
+    return None if has_its_words else phrase
 
 
 # Which options a reply in prose chooses. Each rule gives a set of letters, and the first that gives any decides.
@@ -121,14 +89,19 @@ Options = Mapping[str, str]  # their texts, by capital letter
 DOUBT = re.compile(
     r"""\b(not|never|neither|nor|none|cannot|unable|impossible|unclear|incorrect|wrong|false|except|unlikely)\b
       | \b(if|whether|or|less|least|than|instead|without)\b
+      | \b(doubt(ful)?|unsure|rul(e[sd]?|ing)([ ]\S+){0,3}[ ]out|(eliminat|exclud|reject|discard|dismiss)\w+)\b
       | \bno\b(?![ ]*([^\w ]|$))  # "no dog", but not "No, ..."
       | n['\u2019]t\b
       | \?""",
     re.VERBOSE | re.IGNORECASE,
 )
+CONDITION = re.compile(r"(?i)\b(if|unless|otherwise|suppos\w+|assuming)\b|\?$")
+CLAUSE_END = re.compile(r"(?i)[,;:]|\b(?:so|therefore|thus|hence|but|because|since)\b")
+TURN = re.compile(r"(?i)\b(?:but|however|wait|actually|correction|sorry|I mean|on second thought)\b")
 VERDICT = re.compile(
     r"""\b(?:answer|(?:correct|right|best|final)[ ](?:choice|option))\b(?:[ ]is\b|[ ]would[ ]be\b|\s*:)[\s:"'\u201c]*
-      | \b(?:is|be):\s+(?=.*\Z)  # "... the closer point is:", before the last line""",
+      | \b(?:is|be|choose|select|say):\s+  # "... the closer point is:",
+        (?=.*\Z|(?<=\n)\()                 # before the last line, or one that opens with (B)""",
     re.VERBOSE | re.IGNORECASE,
 )
 OPENING_LETTER = re.compile(
@@ -159,12 +132,33 @@ LETTER_IN_SENTENCE = re.compile(
       | \b(?i:it[ ]is|it['\u2019]s)[ ]([A-Z])\W*$               # It is B.""",
     re.VERBOSE,
 )
+LETTER_PUT_FORWARD = re.compile(  # "I choose (B)", but not "I would skip (B)"
+    r"""(?: ^ | [,:] | \b(?:so|therefore|thus|hence|that|think|believe)\b  # it opens a clause,
+          | \b(?:is|be|it['\u2019]s|likely|probably)\b                     # or follows a verb of being
+          | \b(?:choose|select|pick|say|go[ ]with)\b                       # or of choosing
+        ) \W* (?:option[ ]|choice[ ])? \(? ([A-Z])\b""",
+    re.VERBOSE | re.IGNORECASE,
+)
 LONE_CAPITAL = re.compile(r"(?<!^)\bA\b|\b[B-HJ-Z]\b(?![+#])|^A(?= (?:is|or|and)\b)")  # not in "A dog" or "C#"
 SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n+")
-CONCLUSION = re.compile(r"(?i)(so|therefore|thus|hence)\b")
+# "One" is a count in "there is one dog", but not in "each one", "the red one" or "one of them".
+PRONOUN_ONE = re.compile(r"(?i)\b(?!(?:is|are|be|has|have|see|shows?|only|just|exactly)\b)(\w+) one\b|\bone of\b")
+CONCLUSION = re.compile(
+    r"""(?ix) ^(so|therefore|thus|hence|overall|in[ ]conclusion)\b
+      | \bis[ ]the[ ](correct|right|best)[ ](answer|choice|option)\b"""
+)
 
 
 def choices_in(reply: str, options: Options) -> set[str]:
+    """A reply that takes a turn, as in "A. Wait, it is B.", and then names other options must choose the same again."""
+    letters = by_first_rule(reply, options)
+    worded_with_a_turn = {letter for letter in letters if TURN.search(options[letter])}  # "small but red"
+    later = after_last_turn(without_own_words(reply, worded_with_a_turn, options))
+    named_later = {letter for sentence in sentences_of(later, options) for letter in sentence.mentioned}
+    return letters if named_later <= letters or by_first_rule(later, options) == letters else set()
+
+
+def by_first_rule(reply: str, options: Options) -> set[str]:
     for rule in (nothing_else, stated, on_the_last_line, opened_with, said_yes_or_no, argued_for):
         if letters := rule(reply, options):
             return letters if letters <= options.keys() else set()
@@ -185,9 +179,11 @@ def nothing_else(reply: str, options: Options) -> set[str]:
 def stated(reply: str, options: Options) -> set[str]:
     """ "The answer is B". The reasons that follow may go through the other options, so only one more line is read."""
     letters = set[str]()
-    for rest in after_verdicts(reply):
-        first, *later = rest.splitlines()[:2] or [""]
+    for start in verdicts_in(reply):
+        first, *later = reply[start:].splitlines()[:2] or [""]
         if chosen := opening(first, options, after_verdict=True):
+            if is_hedged(reply[:start], without_own_words(first, chosen, options)):
+                return set(options)
             letters |= chosen.union(*(opening(line, options) for line in later))
     return letters
 
@@ -218,19 +214,41 @@ def said_yes_or_no(reply: str, options: Options) -> set[str]:
 
 def argued_for(reply: str, options: Options) -> set[str]:
     """The options that the reply names without any doubt: in its conclusion if it has one, or else anywhere."""
-    sentences = [Sentence.read(text, options) for text in SENTENCE_END.split(reply)]
-    deciding = [sentence for sentence in sentences if CONCLUSION.match(sentence.text) and sentence.named]
+    sentences = sentences_of(reply, options)
+    deciding = [sentence for sentence in sentences if CONCLUSION.search(sentence.text) and sentence.named]
     lettered = [sentence for sentence in sentences if sentence.lettered]
     if not deciding and lettered and lettered[0] in (sentences[0], sentences[-1]):
         deciding = lettered
-    deciding = deciding or [sentence for sentence in sentences if sentence.named or sentence.capitals]
+    if not deciding:
+        deciding = [sentence for sentence in sentences if sentence.mentioned]
+        counts = [letter for sentence in deciding for letter in sentence.named if is_number(options.get(letter, ""))]
+        if counts and len(set(filter(is_number, terms(reply).split()))) > 1:
+            return set()  # "Seven dogs stand in 2 rows" does not choose 2, even if 7 is no option
     if not any(sentence.named for sentence in deciding) or any(sentence.in_doubt for sentence in deciding):
         return set()
-    return {letter for sentence in deciding for letter in sentence.named | sentence.capitals}
+    return {letter for sentence in deciding for letter in sentence.mentioned}
 
 
-def after_verdicts(reply: str) -> list[str]:
-    return [reply[found.end() :] for found in VERDICT.finditer(reply)]
+def is_number(text: str) -> bool:
+    return terms(text).isdecimal()
+
+
+def verdicts_in(reply: str) -> list[int]:
+    """Where each answer starts that follows words such as "The answer is"."""
+    return [found.end() for found in VERDICT.finditer(reply)]
+
+
+def is_hedged(lead_in: str, answer: str) -> bool:
+    """Whether an answer is denied by the words that lead up to it, or stands in a condition or a question."""
+    before = SENTENCE_END.split(lead_in)[-1]
+    own, *later = CLAUSE_END.split(SENTENCE_END.split(answer, maxsplit=1)[0])
+    is_conditional = CONDITION.search(before + own) or CONDITION.match("".join(later).lstrip())
+    return bool(is_conditional or DOUBT.search(CLAUSE_END.split(before)[-1]))
+
+
+def after_last_turn(reply: str) -> str:
+    _, *later = TURN.split(reply)
+    return later[-1].lstrip(" ,.:") if later else ""
 
 
 def bare_letter(text: str, options: Options) -> set[str]:
@@ -266,33 +284,46 @@ def opening(line: str, options: Options, after_verdict: bool = False) -> set[str
     spelled = spelled_by(rest, options)
     if letter in spelled:
         return {letter}
-    if re.match(r"(?i)(is|was|would be)( not\b|n't| wrong| incorrect)", rest):
+    clause = without_own_words(CLAUSE_END.split(rest)[0], {letter}, options)
+    goes_on = rest[:1].islower()  # "(A) is wrong" is about the letter, and "A. It is no dog." gives a reason
+    if DOUBT.search(clause) if goes_on else DOUBT.match(clause):
         return set(options)
+    if goes_on and not after_verdict:
+        spelled |= letters_of(LETTER_IN_SENTENCE, line)  # "(A) shows a cat. (B) shows a dog."
     return {letter} | spelled | (letters_of(FURTHER_LETTER, rest) & options.keys())
 
 
 class Sentence(NamedTuple):
     text: str
-    lettered: set[str]  # options named by a letter that can be nothing else: "(B)", "option B"
-    named: set[str]  # those, and the ones named by their text
-    capitals: set[str]  # lone capitals, which may be options
+    lettered: set[str]  # options given by a letter that can be nothing else: "(B)", "option B"
+    named: set[str]  # options that it puts forward, by their letter or by their text
+    mentioned: set[str]  # those, and any that it may mean: "skip (A)", a lone capital
     in_doubt: bool
 
     @classmethod
     def read(cls, text: str, options: Options) -> "Sentence":
         lettered = letters_of(LETTER_IN_SENTENCE, text)
         phrases = {letter: words for letter in options if (words := terms(options[letter])) not in ("A", "I")}
-        named = lettered | phrases_in(terms(text), phrases)
-        rest = text  # the "not" of an option such as "Not open" is no doubt, but that of "there is no dog" is
-        for own in {options.get(letter, "").strip(" .").lower() for letter in named} - {"", "no", "none"}:
-            rest = re.sub(rf"(?i)(?<!\w){re.escape(own)}(?!\w)", "this", rest)
-        return cls(text, lettered, named, options.keys() & LONE_CAPITAL.findall(text), bool(DOUBT.search(rest)))
+        named = letters_of(LETTER_PUT_FORWARD, text) & lettered | phrases_in(terms(text), phrases)
+        mentioned = named | lettered | (options.keys() & LONE_CAPITAL.findall(text))
+        return cls(text, lettered, named, mentioned, bool(DOUBT.search(without_own_words(text, named, options))))
+
+
+def without_own_words(text: str, letters: set[str], options: Options) -> str:
+    """The "not" of an option such as "Not open" is no doubt, but that of "there is no dog" is."""
+    for own in sorted({options.get(letter, "").strip(" .").lower() for letter in letters} - {"", "no", "none"}):
+        text = re.sub(rf"(?i)(?<!\w){re.escape(own)}(?!\w)", "this", text)
+    return text
+
+
+def sentences_of(reply: str, options: Options) -> list[Sentence]:
+    return [Sentence.read(text, options) for text in SENTENCE_END.split(reply)]
 
 
 def terms(text: str) -> str:
     """Words without case and articles, except that a lone capital stays: "Point A" is not "point"."""
     found: list[str] = []
-    for word in text.split():
+    for word in PRONOUN_ONE.sub(r"\1 it", text).split():
         capital = re.fullmatch(r"[^\w+#]*([A-Z])[^\w+#]*", word)
         found += [capital[1]] if capital else normalize(word)
     return " ".join(term for term in found if term not in ARTICLES)

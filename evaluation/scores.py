@@ -21,7 +21,8 @@ from common.records import Row, json_records
 from data import box_tokens
 from evaluation.answerer import Question
 from evaluation.benchmarks import Benchmark, answer_key_note
-from evaluation.replies import read_choice, read_phrase, read_yes_no, same_answer
+from evaluation.matching import same_answer
+from evaluation.replies import read_choice, read_phrase, read_yes_no
 
 # Means with intervals, in percent. Questions are not all independent: HR-Bench asks each one in four orders, and our
 # own examples share photos. Those that belong together carry the same `unit`, and the variance is taken between units.
@@ -80,13 +81,14 @@ Record = dict[str, Any]
 
 def judge(question: Question, prediction: str) -> Record:
     """The line for one reply. `read` is what it was taken to say, and None if it is unreadable."""
+    answer = question.answer
     if question.options:
-        read = read_choice(prediction, question.options)
+        read, answer = read_choice(prediction, question.options), read_choice(answer, question.options) or answer
     elif question.yes_no:
         read = read_yes_no(prediction)
     else:
-        read = read_phrase(prediction)
-    right = read is not None and same_answer(read, question.answer)
+        read = read_phrase(prediction, answer)
+    right = read is not None and same_answer(read, answer)
     names = {"id": question.id} | ({"part": question.part} if question.part else {})
     verdict = {"prediction": prediction, "read": read, "answer": question.answer, "right": right}
     unit_is_photo = bool(question.named_unit and question.images)

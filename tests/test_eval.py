@@ -150,6 +150,8 @@ def test_edited_code_does_not_finish_the_old_codes_evaluation(run, examples, tmp
         ("Is it red?", "Yes", ["Yes, it is."], ["No.", "Yes and no"]),
         ("What is it?", "a dog", ["<answer>Dog</answer>", "The answer is dog.", "\\boxed{dog}"], ["a hot dog"]),
         ("Which vitamin?", "B", ["b"], ["B+"]),
+        ("Which two?\n(A) cat\n(B) dog\n(C) cow", "A, C", ["A, C"], ["C", "cow"]),
+        ("Which?\n(A) cat\n(B) dog", "dog", ["B", "(B) dog", "Dog."], ["A", "(A) dog"]),
     ],
 )
 def test_examples_are_read_as_benchmarks_are(tmp_path, capsys, question, answer, right, wrong):

@@ -7,8 +7,10 @@ from collections import Counter
 import pytest
 from scipy.stats import binomtest
 
-from evaluation.replies import after_rationale, read_choice, read_yes_no, same_answer
-from evaluation.scores import difference, mean_figure, share
+from evaluation.answerer import Question
+from evaluation.matching import same_answer
+from evaluation.replies import after_rationale, read_choice, read_yes_no
+from evaluation.scores import difference, judge, mean_figure, share
 from tests.fixtures import SHARED, needs_samples
 
 PETS = {"A": "red cat", "B": "dog", "C": "dark red cat", "D": "None"}
@@ -70,6 +72,9 @@ def test_a_choice_is_read_or_refused(letter, replies):
         (["Open", "Not open"], "I cannot tell if it is not open.", None),
         (["Correct", "Incorrect"], "The statement is incorrect.", "B"),
         (["More than five", "Less than five"], "There are less than five.", "B"),
+        (["small but red", "red"], "It is small but red.", "A"),
+        (["Always", "Only if it rains"], "The answer is (B) Only if it rains", "B"),
+        (["The left one", "The right one"], "It is the right one.", "B"),
         (["Some", "None"], "None of these can be seen clearly.", None),
         (["1", "2"], "There are two dogs.", "B"),
         (["0", "1"], "None.", "A"),
@@ -78,6 +83,108 @@ def test_a_choice_is_read_or_refused(letter, replies):
 )
 def test_an_option_is_known_by_its_text(options, reply, letter):
     assert read_choice(reply, dict(zip("ABC", options, strict=False))) == letter
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        # A verdict that is denied, or that stands in a condition or a question
+        "I don't think the answer is A.",
+        "I doubt that the answer is (A).",
+        "It barks. If it purred, the answer would be A.",
+        "The answer is (A) if it purrs.",
+        "Could it be that the answer is A?",
+        "The wrong answer is A.",
+        # An option that is named only to be set aside
+        "I would rule out (A). It shows a dog.",
+        "I would rule (A) out.",
+        "We can eliminate the red cat.",
+        "I disagree with option A.",
+        "Anything but (A).",
+        "Forget (A).",
+        "(A) can be excluded.",
+        "(A) does not fit.",
+        "(A) red cat is not there.",
+        "A. Incorrect.",
+        "(A) shows a pet that purrs. (B) shows what we see.",
+        # An answer that is taken back
+        "A. Wait, it is B.",
+        "The answer is A.\n\nActually, I see a dog.",
+        "One might think the answer is A, but it's B.",
+        "(A) is tempting, but it is a dog.",
+        "So it is a red cat. Sorry, I mean a dog.",
+        "\\boxed{\\text{A} or \\text{B}}",
+    ],
+)
+def test_an_option_that_a_reply_does_not_stand_by_is_not_its_choice(reply):
+    assert read_choice(reply, PETS) is None
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "It does not purr, so the answer is B.",
+        "It is not a red cat and so the answer is B.",
+        "It might be a red cat, but the answer is B.",
+        "The answer is B, but the photo is dark.",
+        "(B) dog, not a cat",
+        "(B) because it does not purr",
+        "I would go with (B).",
+        "Option A does not fit. Option B is the correct choice.",
+        "The pet on the mat is:\n\n(B) dog\n\nIt is no red cat.",
+    ],
+)
+def test_a_doubt_about_something_else_leaves_the_choice(reply):
+    assert read_choice(reply, PETS) == "B"
+
+
+@pytest.mark.parametrize(
+    ("reply", "count"),
+    [
+        ("There are five dogs. Each one is brown.", "5"),
+        ("There are five dogs, and one of them sleeps.", "5"),
+        ("There are seven dogs. Each one is brown.", None),
+        ("There are several. The big one is brown.", None),
+        ("Seven dogs stand in 2 rows.", None),
+        ("There are twenty-one dogs.", None),
+        ("There is only one dog.", "1"),
+        ("One dog is there.", "1"),
+        ("Three sit and four stand, less the 2 cats. So there are five.", "5"),
+    ],
+)
+def test_a_number_that_counts_something_else_is_not_the_choice(reply, count):
+    options = {"A": "1", "B": "2", "C": "5"}
+    assert options.get(read_choice(reply, options)) == count
+
+
+@pytest.mark.parametrize("piece", ["<answer>", "\\boxed{", '{"answer": "', "<think>", "The answer is ", "but ", "("])
+def test_a_reply_that_repeats_itself_is_unreadable(piece):
+    assert read_choice(piece * 1500, PETS) is None and read_yes_no(piece * 1500) is None
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong", "unreadable"),
+    [
+        ("A, C", ["A, C", "a,c", "(A), (C)"], ["C", "B, C"], ["A and C", "C, A"]),
+        ("A B C", ["a b c"], ["B C"], []),
+        ("A minor", ["a minor", "A minor."], ["B major"], ["minor"]),
+        ("A man.", ["man", "The man"], ["A woman."], []),
+        ("vitamin A pills", ["Vitamin a pills"], ["vitamin pills"], []),
+        ("-$5", ["-5", "$-5", "\N{EN DASH}$5.00"], ["$5", "5"], []),
+        ("$5", ["5", "5 $"], ["-$5"], ["€5", "5%"]),
+        ("B♭", ["b♭"], ["B", "B♮", "B♯"], []),
+        ("103", ["103.0"], ["10³", "103.05"], []),
+        ("1", ["\\boxed{\\text{one}}"], [], ["\\boxed{\\frac{1}{2}}"]),
+        ("dog", ["A dog.", "THE DOG"], ["cat"], ["It is a dog.", "a hot dog", "not a dog", "<answer>" * 500]),
+    ],
+)
+def test_a_free_answer_is_right_wrong_or_unreadable(answer, right, wrong, unreadable):
+    def verdict(reply):
+        record = judge(Question("", "", "", answer, []), reply)
+        return None if record["read"] is None else record["right"]
+
+    expected = dict.fromkeys(right, True) | dict.fromkeys(wrong, False) | dict.fromkeys(unreadable)
+    assert {reply: verdict(reply) for reply in expected} == expected
 
 
 def test_yes_and_no_are_whole_words():
@@ -96,6 +203,12 @@ def test_yes_and_no_are_whole_words():
         ("Yes, it looks so at first. The answer is no.", "no"),
         ("Yes, perhaps. <answer>No</answer>", "no"),
         ("The lines differ, so no.", "no"),
+        ("No. If the line were longer, the answer would be yes.", None),
+        ("I don't think the answer is yes.", None),
+        ("Yes, if the lines were parallel.", None),
+        ("Yes? Hard to tell.", None),
+        ("The answer is yes.\nWait, no.", None),
+        ("Yes, it reads as if it were a letter.", "yes"),
     ],
 )
 def test_yes_or_no_is_read_as_a_person_would(reply, said):
@@ -167,7 +280,7 @@ def test_our_reading_of_blinks_raw_replies_rarely_picks_another_option_than_the_
         print(model.name, dict(count))
         total += count
     assert total.total() == 4 * 1901 and total["differ"] + total["we alone"] < 0.01 * total.total()
-    assert total["agree"] > 0.95 * total.total()
+    assert total["agree"] > 0.957 * total.total()
 
 
 @pytest.mark.parametrize(("right", "n"), [(144, 191), (0, 10), (10, 10), (1, 2), (1, 1)])
