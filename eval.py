@@ -18,12 +18,13 @@ import runs
 from common.console import UserError, run_command
 from common.files import PROBES, check_picture
 from common.machine import Machine, choose_machine, is_first_rank
-from common.photos import Seen, seen_examples
+from common.photos import seen_examples
 from config import MAX_LATENT_STEPS, add_asking_flags, flag, whole_number
 from data import read_examples
 from evaluation import benchmarks, report
 from evaluation.answerer import Answerer, Question, make_prompts
 from evaluation.benchmarks import BENCHMARKS, PAPER
+from evaluation.leaks import BenchmarkPhotos, training_photos
 from evaluation.loop import INTERVENTIONS, Condition, answer_all, join_ranks, scores_grounding
 from evaluation.pictures import make_sheet
 from evaluation.report import Case, Results
@@ -112,16 +113,21 @@ def score_models(args: argparse.Namespace, machine: Machine) -> Results:
         check_picture(args.sheet, PROBES)
     conditions, where = [conditions_of(args, saved) for saved in models], data_paths(args)
     read = {name: benchmarks.read(name, data, images=True, limit=args.limit) for name, data in where.items()}
+    photos = {name: BenchmarkPhotos(read[name][: args.limit]) for name in read if name != "examples"}
     results: dict[Case | None, dict[str, Score]] = defaultdict(dict)
     for saved, its_conditions in zip(models, conditions, strict=True):
         for (name, condition), result in score_model(args, saved, its_conditions, read).items():
             result.notes |= revision_of(args, name, where[name])
             results[Case(saved.name, *condition)][name] = result
         gc.collect()  # so that this model has left the GPU before the next one loads
-        if results and "examples" in where and saved.run:
-            leaked = trained_on(saved.run, where["examples"], args.limit)
-            for condition in its_conditions:
-                results[Case(saved.name, *condition)]["examples"].notes["trained_on"] = leaked
+        if results and saved.run:
+            for name, data in where.items():
+                if name == "examples":
+                    leaks = {"trained_on": trained_on(saved.run, data, args.limit)}
+                else:
+                    leaks = photos[name].notes(training_photos(saved.run))
+                for condition in its_conditions:
+                    results[Case(saved.name, *condition)][name].notes |= leaks
     return results
 
 
@@ -149,9 +155,7 @@ def revision_of(args: argparse.Namespace, name: str, data: Path) -> dict[str, st
 
 def trained_on(run: Run, path: Path, limit: int | None) -> list[str] | None:
     """The examples whose photos the run was trained on. None if it knows of none, but its record has gaps."""
-    if not run.photos_file.exists():
-        return None
-    corpus, seen = read_examples(path, benchmarks.parser_of(path)), Seen.read(run.photos_file)
+    corpus, seen = read_examples(path, benchmarks.parser_of(path)), training_photos(run)
     leaked = seen_examples(corpus, seen)
     ids = [corpus[i].id for i in range(len(corpus))[:limit] if i in leaked]
     return ids if ids or (seen.complete and seen.has_thumbnails) else None

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from evaluation.benchmarks import BENCHMARKS, PAPER
 from evaluation.scores import GROUNDING, Figure, Record, Score, compare, count_cut_short, count_units, mean_figure
 
-TRAINED_ON = "examples are NOT HELD OUT, since the model was trained on their photos"
+TRAINED_ON = "questions are NOT HELD OUT, since the model was trained on their photos"
 
 # The paper's main table. Each benchmark has its accuracy, and two of them also have that of their two parts.
 PARTS = {"vstar": ("direct_attributes", "relative_position"), "hrbench": ("4k", "8k")}
@@ -47,13 +47,22 @@ def figures_of(score: Score, first: Score) -> dict[str, Figure]:
     return score.figures | ({} if score is first else {"difference": compare(first.records, score.records)})
 
 
+def image_sizes(first: Score, score: Score) -> dict[str, Any]:
+    """Whether a later case saw its images as the first did, which its `difference` depends on."""
+    return {
+        "other_limits": score.notes["visual_token_limits"] != first.notes["visual_token_limits"],
+        "other_resolution": doubts(first.records, score.records)["other_resolution"],
+    }
+
+
 def as_json(results: Results) -> dict[str, Any]:
     def one(name: str, score: Score) -> dict[str, Any]:
         absent = dict.fromkeys(GROUNDING if name == "examples" else ())
         counts = {"partial": score.partial, "unreadable": score.unreadable}
         counts |= {"cut_short": count_cut_short(score.records), "units": count_units(score.records)}
         figures = {"benchmark": name, "accuracy": None} | absent | flat(figures_of(score, first[name]))
-        return figures | counts | {"subsets": flat(score.subsets)} | score.notes
+        sizes = {} if score is first[name] else image_sizes(first[name], score)
+        return figures | counts | {"subsets": flat(score.subsets)} | score.notes | sizes
 
     first, rows = next(iter(results.values())), []
     for case, scores in results.items():
@@ -79,6 +88,11 @@ def heading(name: str, score: Score) -> str:
     return f"{BENCHMARKS[name].title}: {count} questions"
 
 
+def trained_photos_line(found: int, of: int, complete: bool) -> str:
+    count = f"{found:,}" if complete else f"at least {found:,}" if found else "an unknown number"
+    return f"the run was trained on {count} of these {of:,} photos"
+
+
 def note_lines(notes: Mapping[str, Any]) -> list[str]:
     lines = []
     for key, value in notes.items():
@@ -86,6 +100,8 @@ def note_lines(notes: Mapping[str, Any]) -> list[str]:
             lines.append(f"{key}: {value}")
         elif value is None:
             lines.append("the model's record of its training photos has gaps, so some of these may not be held out")
+        elif key == "trained_photos":
+            lines.append(trained_photos_line(**value))
         elif key == "visual_token_limits":
             lines.append(f"visual tokens an image: {' to '.join(f'{limit:,}' for limit in dict.fromkeys(value))}")
         elif value:

@@ -15,7 +15,10 @@ import pytest
 from PIL import Image
 
 import eval as evaluate
+from common import images
 from common.console import UserError
+from common.images import stack
+from common.photos import Seen
 from evaluation import benchmarks
 from evaluation.scores import share
 from tests.fixtures import SHARED, needs_samples, photo, read_lines, write_lines
@@ -221,6 +224,62 @@ def test_the_papers_rows_stand_under_ours_and_are_marked_as_reported(qwen, tmp_p
     assert (base[-1], theirs[-1]) == ("65.17", "70.20")  # the means that the paper prints,
     _, base, theirs = last_rows("blink", "mmvp", "vstar")
     assert (base[-1], theirs[-1], theirs[1]) == ("67.93", "72.91", "61.81")  # and those of its ablations
+
+
+def test_a_benchmarks_score_says_how_many_of_its_photos_were_trained_on(run, examples, tmp_path, capsys):
+    held_out = {record["id"] for record in read_lines(run / "held_out.jsonl")}
+    trained = [r["images"][0] for r in read_lines(examples) if r["images"] and r["id"] not in held_out]
+    same, small, grey = (examples.with_name(name) for name in trained[:3])
+
+    def saved_anew(image):
+        image.save(stored := BytesIO(), "JPEG", quality=95)
+        return {"bytes": stored.getvalue()}
+
+    new, itself = saved_anew(photo(1000)), {"bytes": same.read_bytes()}
+    resized = saved_anew(Image.open(small).resize([2 * side for side in Image.open(small).size]))
+    shown = [
+        (new, None),
+        (itself, None),
+        (new, itself),
+        (resized, None),
+        (saved_anew(Image.open(grey).convert("L")), None),
+    ]
+    asked = {"prompt": "Which?", "choices": ["x", "y"], "answer": "(A)"}
+    rows = [{"idx": f"val_Jigsaw_{i}", "image_1": a, "image_2": b} | asked for i, (a, b) in enumerate(shown)]
+    write_table(write_all(tmp_path) / "blink/Art_Style/val-0.parquet", rows)
+
+    def said(model, *flags):
+        more = "--data", tmp_path, "--max-new-tokens", 1, "--out", tmp_path / "out"
+        call(evaluate, "--checkpoint", model, "--benchmark", "blink", "mmvp", *more, *flags)
+        out = capsys.readouterr().out
+        return json.loads(out)["benchmarks"] if "--json" in flags else out
+
+    blink, mmvp = said(run, "--json").values()
+    assert blink["trained_photos"] == {"found": 3, "of": 4, "complete": True}
+    assert blink["trained_on"] == [f"val_Jigsaw_{i}" for i in (1, 2, 3, 4)] and mmvp["trained_on"] == []
+    assert said(run, "--json", "--limit", 1)["blink"]["trained_photos"] == {"found": 0, "of": 1, "complete": True}
+    for text in (said(run), said(run, "--latent-steps", 1, 2)):
+        assert "on 3 of these 4 photos" in text and "4 questions are NOT HELD OUT" in text and "on 0 of these 2" in text
+
+    record = shutil.copytree(run, tmp_path / "copy") / "trained_photos.npz"
+    with record.open("wb") as file:  # as the starter's is
+        Seen.read(run / record.name)._replace(thumbnails=stack([]), has_thumbnails=False).write(file)
+    assert "at least 1 of these 4 photos" in said(record.parent)
+    record.unlink()
+    assert "an unknown number of these 4 photos" in said(record.parent)
+    assert said(record.parent, "--json")["blink"]["trained_on"] is None
+
+
+def test_a_benchmarks_image_is_decoded_once_for_all_checks_and_a_bad_one_is_named(run, qwen, tmp_path, monkeypatch):
+    decoded, thumbnail = [], images.thumbnail
+    monkeypatch.setattr(images, "thumbnail", lambda image: (decoded.append(image.size), thumbnail(image))[1])
+    data = write_all(tmp_path) / "mmvp"
+    flags = "--checkpoint", qwen, run, "--benchmark", "mmvp", "--data", data, "--max-new-tokens", 1, "--out", tmp_path
+    call(evaluate, *flags)
+    assert len(decoded) == 2
+    (data / "MMVP Images/2.jpg").write_text("no image")
+    with pytest.raises(UserError, match=r"Questions.csv, line 3: .*2.jpg: not a readable image"):
+        call(evaluate, *flags)
 
 
 def test_saved_replies_may_be_one_json_list(tmp_path, capsys):

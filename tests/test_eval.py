@@ -408,7 +408,11 @@ def test_a_comparison_says_when_replies_were_cut_or_images_had_other_sizes(run, 
     result = json.loads(compared("--compare", *files, "--json"))
     assert (result["units"], result["cut_short"], result["other_resolution"]) == (2, [2, 2], 2)
 
-    assert "DIFFERENT" not in compared(*flags, tmp_path / "same", "--min-visual-tokens", 4, "--max-visual-tokens", 24)
+    same = "--min-visual-tokens", 4, "--max-visual-tokens", 24
+    assert "DIFFERENT" not in compared(*flags, tmp_path / "same", *same)
+    for limits, said in (((), (True, 2)), (same, (False, 0)), (("--max-visual-tokens", 4), (False, 0))):
+        first, second = json.loads(compared(*flags, tmp_path / "json", *limits, "--json"))["conditions"]
+        assert (second["other_limits"], second["other_resolution"]) == said and "other_limits" not in first
     whole = write_lines(tmp_path / "whole.jsonl", [record | {"cut_short": False} for record in read_lines(files[0])])
     assert "But" not in compared("--compare", whole, whole)
 
