@@ -97,7 +97,7 @@ DOUBT = re.compile(
 )
 CONDITION = re.compile(r"(?i)\b(if|unless|otherwise|suppos\w+|assuming)\b|\?$")
 CLAUSE_END = re.compile(r"(?i)[,;:]|\b(?:so|therefore|thus|hence|but|because|since)\b")
-TURN = re.compile(r"(?i)\b(?:but|however|wait|actually|correction|sorry|I mean|on second thought)\b")
+TURN = re.compile(r"(?i)\b(?:but|however|wait|actually|correction|sorry|I mean|on second thought)\b|[.!?]\s+(?=no,)")
 VERDICT = re.compile(
     r"""\b(?:answer|(?:correct|right|best|final)[ ](?:choice|option))\b(?:[ ]is\b|[ ]would[ ]be\b|\s*:)[\s:"'\u201c]*
       | \b(?:is|be|choose|select|say):\s+  # "... the closer point is:",
@@ -240,7 +240,7 @@ def verdicts_in(reply: str) -> list[int]:
 
 def is_hedged(lead_in: str, answer: str) -> bool:
     """Whether an answer is denied by the words that lead up to it, or stands in a condition or a question."""
-    before = SENTENCE_END.split(lead_in)[-1]
+    before = SENTENCE_END.split(lead_in)[-1].rstrip(" :")
     own, *later = CLAUSE_END.split(SENTENCE_END.split(answer, maxsplit=1)[0])
     is_conditional = CONDITION.search(before + own) or CONDITION.match("".join(later).lstrip())
     return bool(is_conditional or DOUBT.search(CLAUSE_END.split(before)[-1]))
@@ -289,7 +289,7 @@ def opening(line: str, options: Options, after_verdict: bool = False) -> set[str
     if DOUBT.search(clause) if goes_on else DOUBT.match(clause):
         return set(options)
     if goes_on and not after_verdict:
-        spelled |= letters_of(LETTER_IN_SENTENCE, line)  # "(A) shows a cat. (B) shows a dog."
+        spelled |= Sentence.read(line, options).mentioned  # "(A) is tempting. It is a dog."
     return {letter} | spelled | (letters_of(FURTHER_LETTER, rest) & options.keys())
 
 

@@ -109,6 +109,8 @@ def test_an_option_is_known_by_its_text(options, reply, letter):
         "(A) shows a pet that purrs. (B) shows what we see.",
         # An answer that is taken back
         "A. Wait, it is B.",
+        "The answer is A. No, it is B.",
+        "(A) is tempting. It is a dog.",
         "The answer is A.\n\nActually, I see a dog.",
         "One might think the answer is A, but it's B.",
         "(A) is tempting, but it is a dog.",
@@ -206,6 +208,7 @@ def test_yes_and_no_are_whole_words():
         ("No. If the line were longer, the answer would be yes.", None),
         ("I don't think the answer is yes.", None),
         ("Yes, if the lines were parallel.", None),
+        ("It would be wrong to answer: yes", None),
         ("Yes? Hard to tell.", None),
         ("The answer is yes.\nWait, no.", None),
         ("Yes, it reads as if it were a letter.", "yes"),
