@@ -154,6 +154,8 @@ def test_edited_code_does_not_finish_the_old_codes_evaluation(run, examples, tmp
         ("Is it red?", "Yes", ["Yes, it is."], ["No.", "Yes and no"]),
         ("What is it?", "a dog", ["<answer>Dog</answer>", "The answer is dog.", "\\boxed{dog}"], ["a hot dog"]),
         ("Which vitamin?", "B", ["b"], ["B+"]),
+        ("Which two?\n(A) cat\n(B) dog\n(C) cow", "A, C", ["A, C"], ["C", "cow"]),
+        ("Which?\n(A) cat\n(B) dog", "dog", ["B", "(B) dog", "Dog."], ["A", "(A) dog"]),
     ],
 )
 def test_examples_are_read_as_benchmarks_are(tmp_path, capsys, question, answer, right, wrong):
@@ -407,7 +409,11 @@ def test_a_comparison_says_when_replies_were_cut_or_images_had_other_sizes(run, 
     result = json.loads(compared("--compare", *files, "--json"))
     assert (result["units"], result["cut_short"], result["other_resolution"]) == (2, [2, 2], 2)
 
-    assert "DIFFERENT" not in compared(*flags, tmp_path / "same", "--min-visual-tokens", 4, "--max-visual-tokens", 24)
+    same = "--min-visual-tokens", 4, "--max-visual-tokens", 24
+    assert "DIFFERENT" not in compared(*flags, tmp_path / "same", *same)
+    for limits, said in (((), (True, 2)), (same, (False, 0)), (("--max-visual-tokens", 4), (False, 0))):
+        first, second = json.loads(compared(*flags, tmp_path / "json", *limits, "--json"))["conditions"]
+        assert (second["other_limits"], second["other_resolution"]) == said and "other_limits" not in first
     whole = write_lines(tmp_path / "whole.jsonl", [record | {"cut_short": False} for record in read_lines(files[0])])
     assert "But" not in compared("--compare", whole, whole)
 
