@@ -160,21 +160,38 @@ def list_open_images(args: argparse.Namespace) -> None:
         print(job.summary(), file=sys.stderr)
 
 
-def benchmark_folders() -> list[Path]:
-    """The paper's six, in the hub's cache. What that lacks is downloaded."""
+def benchmark_folders() -> dict[str, Path]:
+    """The paper's six by name, in the hub's cache. What that lacks is downloaded."""
     from evaluation import benchmarks  # it imports transformers
 
     try:
-        return [benchmarks.download(name) for name in benchmarks.PAPER]
+        return {name: benchmarks.download(name) for name in benchmarks.PAPER}
     except UserError as error:
         raise UserError(str(error).replace("; give a copy as --data", "")) from None  # a flag of eval.py's
+
+
+def benchmark_images() -> list[Path]:
+    """Every image that eval.py shows a model. With no network, the hub's cache may hold only a part of a benchmark."""
+    from evaluation import benchmarks
+
+    images = []
+    for name, folder in benchmark_folders().items():
+        benchmark, questions = benchmarks.BENCHMARKS[name], benchmarks.read(name, folder, images=True)
+        if benchmark.size and len(questions) < benchmark.size:
+            raise UserError(
+                f"{folder}: has only {len(questions):,} of {benchmark.title}'s {benchmark.size:,} questions"
+            )
+        images += [image for question in questions for image in question.images]
+    if missing := [image for image in images if not image.is_file()]:
+        raise UserError(f"{missing[0]}: a benchmark's image is missing")
+    return list(dict.fromkeys(images))
 
 
 def fetch(args: argparse.Namespace) -> None:
     from saving.identity import local_folder  # it imports transformers
 
     print(local_folder(args.model), flush=True)
-    print(*benchmark_folders(), sep="\n")
+    print(*benchmark_folders().values(), sep="\n")
 
 
 def mix_sources(args: argparse.Namespace) -> None:
@@ -187,16 +204,16 @@ def mix_sources(args: argparse.Namespace) -> None:
         if out.resolve() in map(Path.resolve, files):
             raise UserError(f"{out}: is one of the files to mix; give another --out")
         check_out(out, "mix")
-    pool, exclude = mix.Pool(files), args.exclude
-    if pool.may_hold_benchmarks and not args.keep_evaluation_images:
+    pool, benchmarks = mix.Pool(files), []
+    if pool.has_images and not args.keep_evaluation_images:
         try:
-            exclude = [*exclude, *benchmark_folders()]
+            benchmarks = benchmark_images()
         except UserError as error:
             raise UserError(
-                f"{error}\nThese sources may hold photos of BLINK and the other benchmarks, so mix needs those to keep "
+                f"{error}\nAny photo could be one of BLINK's or another benchmark's, so mix needs all of those to keep "
                 "them out. Run `python prepare.py fetch` where there is a network, or give --keep-evaluation-images"
             ) from None
-    mixer = mix.Mixer(pool, exclude, args.keep_evaluation_images)
+    mixer = mix.Mixer(pool, benchmarks, args.exclude, args.keep_evaluation_images)
     print(*mix.mix(mixer, args.out, args.size, args.multiple_choice, args.held_out, args.seed), sep="\n")
 
 

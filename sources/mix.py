@@ -33,7 +33,6 @@ from sources.templates import WrongOptions
 Record = dict[str, Any]
 PAPER_SIZE = 351_139
 SHARES = {"gqa": 245, "openimages": 50, "clevr": 25, "visualgenome": 15, "psg": 6, "mgrounding": 5, "vsr": 5}
-MAYBE_ON_COCO = {"coco", "visualcot", "llava"}  # if their files are named as COCO's or Visual Genome's
 COPY = "a copy of an evaluation image"
 
 
@@ -51,7 +50,7 @@ class Pool:
     """Where each source's examples are in the files, and which ids name one photo."""
 
     def __init__(self, files: Sequence[Path]) -> None:
-        self.files, self.may_hold_benchmarks = files, False
+        self.files, self.has_images = files, False
         self.ids: set[tuple[str, ...]] = set()  # each is some ids of one photo
         self.positions: dict[str, array[int]] = defaultdict(lambda: array("q"))  # offset * files + the file's number
         for number, path in enumerate(files):
@@ -60,8 +59,7 @@ class Pool:
                 source = example.source if example.source in SHARES else str(path)
                 self.positions[source].append(offset * len(files) + number)
                 self.ids.add(example.photos)
-                has_coco_id = any(photo.startswith(("coco:", "vg:")) for photo in example.photos)
-                self.may_hold_benchmarks |= source in SHARES or (example.source in MAYBE_ON_COCO and has_coco_id)
+                self.has_images |= bool(example.images)
             report(path, problems)
 
     def shuffled(self, source: str, seed: int) -> Iterator[Record]:
@@ -84,14 +82,16 @@ class Pool:
 
 
 class Mixer:
-    def __init__(self, pool: Pool, exclude: Sequence[Path], keep_evaluation: bool) -> None:
+    def __init__(self, pool: Pool, benchmarks: Sequence[Path], exclude: Sequence[Path], keep_evaluation: bool) -> None:
+        """`benchmarks` are image files. `exclude` may also name folders, tables and archives."""
         self.pool, self.counts = pool, Counter[str]()
         notes = [] if keep_evaluation else [path for path in map(evaluation_file, pool.files) if path.exists()]
         noted = [(photo, path.parent / name if name else None) for path in notes for photo, name in json_dict(path)]
         ids = [[photo for photo, _ in noted], *self.pool.ids]
         linked = photo_of_each(ids)  # so that a test photo is known under the ids of every source
         self.banned = {id for some, photo in zip(ids, linked, strict=True) if photo == linked[0] for id in some}
-        self.excluded = signatures(thumbnails_in([*exclude, *(file for _, file in noted if file)]))
+        others = thumbnails_in([*exclude, *(file for _, file in noted if file)])
+        self.excluded = signatures(stack([*thumbnails_of_files(benchmarks), *others]))
         self.thumbnails: dict[str, np.ndarray] = {}
         self.unfit: dict[str, str] = {}  # why an image is not to be used
         self.taken: set[tuple[str, ...]] = set()  # each example's id, question, answer and images
@@ -258,6 +258,13 @@ def without_repeats(images: Iterable[Path | BytesIO]) -> Iterator[Path | BytesIO
         if (key := hashlib.sha256(image.getvalue()).digest() if isinstance(image, BytesIO) else image) not in seen:
             seen.add(key)
             yield image
+
+
+def thumbnails_of_files(paths: Sequence[Path]) -> Iterator[np.ndarray]:
+    for result in progress(inspect_images(paths), "reading the benchmarks' images", total=len(paths)):
+        if isinstance(result, UserError):
+            raise result
+        yield result[1]
 
 
 def thumbnails_in(folders: Sequence[Path]) -> np.ndarray:

@@ -183,7 +183,7 @@ def photo_ids(path: Path) -> list[str]:
     ids = [f"roboflow:{original}"] if augmented else []
     if coco := re.fullmatch(r"(?:COCO_\w+_)?(000000\d{6})[._]jpg", original):
         ids.append(f"coco:{int(coco[1])}")
-    elif genome := re.search(r"/(?:gqa|gqa/images|VG_100K(?:_2)?)/(\d+)\.jpg$|/v7w_(\d+)\.jpg$", path.as_posix()):
+    elif genome := re.search(r"(?i)/(?:gqa|gqa/images|VG_100K(?:_2)?)/(\d+)\.jpg$|/v7w_(\d+)\.jpg$", path.as_posix()):
         ids.append(f"vg:{genome[1] or genome[2]}")
     return ids
 

@@ -118,7 +118,16 @@ def test_a_pair_is_asked_in_both_orders_and_its_options_hold_the_answer(tmp_path
     made = convert("coco", tmp_path, tmp_path / "out.jsonl", "--per-scene", 999)
     pairs = {(e.images[0], e.kind, *e.targets[0][::2]) for e in made if e.kind in ("left-right", "above-below", "size")}
     assert len(pairs) > 100 and pairs == {(image, kind, b, a) for image, kind, a, b in pairs}
-    call(prepare, "mix", tmp_path / "out.jsonl", "--out", tmp_path / "mix.jsonl", "--multiple-choice", 1)
+    call(
+        prepare,
+        "mix",
+        tmp_path / "out.jsonl",
+        "--out",
+        tmp_path / "mix.jsonl",
+        "--multiple-choice",
+        1,
+        "--keep-evaluation-images",
+    )
     answers = {example.id: example.answer for example in made}
     for record in read_lines(tmp_path / "mix.jsonl"):
         assert f"\n({record['answer']}) {answers[record['id']]}\n" in record["question"]

@@ -19,7 +19,8 @@ from common.console import UserError
 from common.images import open_image, stack, thumbnail
 from common.photos import ALIKE, SAME_COLOUR, Album, photo_of_each, signatures
 from data import read_examples
-from sources.mix import SHARES, make_multiple_choice, quotas
+from evaluation.benchmarks import BENCHMARKS
+from sources.mix import make_multiple_choice, quotas
 from sources.scene import BRIEFLY
 from sources.templates import WrongOptions
 from tests.fixtures import SHARED, full_disk, needs_samples, photo, put_on_hub, read_lines, split, write_lines
@@ -35,10 +36,11 @@ def example(source, number, answer="red", question="What color is the cup?", **m
 
 
 @pytest.fixture
-def benchmarks(tmp_path, hub):
-    """The folders of the six, in the hub's cache as if they had been downloaded."""
+def benchmarks(tmp_path, hub, monkeypatch):
+    """The folders of the six, in the hub's cache as if they had been downloaded, and had two questions each."""
     root, folders = write_all(tmp_path / "benchmarks"), {}
     for name, benchmark in THE_SIX.items():
+        monkeypatch.setitem(BENCHMARKS, name, benchmark._replace(size=2))
         repository = hub / f"datasets--{benchmark.hub.replace('/', '--')}"
         folders[name] = shutil.copytree(root / name, repository / "snapshots" / ("0" * 40))
         (repository / "refs").mkdir()
@@ -100,30 +102,78 @@ def test_evaluation_photos_stay_out_by_id_and_by_pixels(data):
     assert len(sum(mixed(data, "--keep-evaluation-images"), [])) == 160
 
 
+def jpeg(number):
+    photo(number, (150, 90)).save(stored := BytesIO(), "JPEG", quality=60)
+    return stored.getvalue()
+
+
+def edit_table(path, edit):
+    write_table(path, edit(pyarrow.parquet.read_table(path).to_pylist()))
+
+
+def put_in_blink(benchmarks, number):
+    table = benchmarks["blink"] / "Art_Style/val-0.parquet"
+    edit_table(table, lambda rows: [rows[0] | {"image_4": None}, rows[1] | {"image_4": {"bytes": jpeg(number)}}])
+
+
 def test_gqa_alone_loses_the_photos_of_each_benchmark(data, benchmarks, capsys):
-    def copy(number):
-        photo(number, (150, 90)).save(stored := BytesIO(), "JPEG", quality=60)
-        return stored.getvalue()
-
-    (benchmarks["vstar"] / "direct_attributes/1.png").write_bytes(copy(11))
-    write_table(benchmarks["hrbench"] / "hr_bench_8k.tsv", [kit_row(i, copy(12)) for i in range(4)])
-    (benchmarks["mmvp"] / "MMVP Images/2.jpg").write_bytes(copy(13))
-    write_table(benchmarks["blink"] / "Art_Style/val-0.parquet", [{"image_1": None, "image_4": {"bytes": copy(14)}}])
+    (benchmarks["vstar"] / "direct_attributes/1.png").write_bytes(jpeg(11))
+    write_table(benchmarks["hrbench"] / "hr_bench_8k.tsv", [kit_row(i, jpeg(12)) for i in range(4)])
+    (benchmarks["mmvp"] / "MMVP Images/2.jpg").write_bytes(jpeg(13))
+    put_in_blink(benchmarks, 14)
     with zipfile.ZipFile(benchmarks["seed2plus"] / "text_rich.zip", "w") as archive:
-        archive.writestr("text_rich/1.png", copy(15))
-    write_table(benchmarks["hallusionbench"] / "data/image-0.parquet", [{"image": {"bytes": copy(16)}}])
+        archive.writestr("text_rich/1.png", jpeg(15))
+    table = benchmarks["hallusionbench"] / "data/image-0.parquet"
+    edit_table(table, lambda rows: [rows[0] | {"image": {"bytes": jpeg(16)}}])
     assert set(range(100)) - numbers(sum(mixed(data, data / "gqa.jsonl"), [])) == set(range(11, 17))
-    assert "compared 100 images with 8 evaluation images, and dropped 6 examples" in capsys.readouterr().out
+    assert "compared 100 images with 10 evaluation images, and dropped 6 examples" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("source", SHARES)
-def test_without_a_benchmark_none_of_the_seven_is_mixed_unless_asked(data, benchmarks, source):
-    shutil.rmtree(benchmarks["mmvp"].parents[1])
-    file = write_lines(data / "one.jsonl", [example("gqa", 0) | {"source": source}])
-    with pytest.raises(UserError, match="(?s)MMVP/MMVP: .*prepare.py fetch.*--keep-evaluation-images") as refusal:
+@pytest.mark.parametrize(
+    "marks",
+    [
+        {"source": "mine", "photos": ["coco:7"]},
+        {"source": "llava"},
+        {"source": "coco", "photos": ["roboflow:holiday_jpg"]},
+        {"source": None},
+        {"source": "mine", "images": ["gqa-9.jpg", "gqa-7.jpg"]},
+    ],
+)
+def test_a_benchmarks_photo_is_dropped_whatever_its_source_or_name(data, benchmarks, marks):
+    put_in_blink(benchmarks, 7)
+    file = write_lines(data / "mine.jsonl", [example("gqa", 7) | marks, example("gqa", 8) | {"source": "mine"}])
+    assert numbers(mixed(data, file)[0]) == {8}
+
+
+@pytest.mark.parametrize(
+    ("name", "absent", "cause"),
+    [
+        ("mmvp", "../..", "MMVP/MMVP: could not download"),
+        ("blink", None, "has only 1 of BLINK's 2 questions"),
+        ("hrbench", "hr_bench_8k.tsv", "has only 1 of HR-Bench's 2 questions"),
+        ("hallusionbench", "data/image-0.parquet", "has only 1 of Hallusion's 2 questions"),
+        ("mmvp", "MMVP Images/2.jpg", "2.jpg: a benchmark's image is missing"),
+        ("vstar", "direct_attributes", "1.png: a benchmark's image is missing"),
+        ("seed2plus", "text_rich.zip", "1.png: a benchmark's image is missing"),
+    ],
+)
+def test_without_the_whole_of_a_benchmark_no_photo_is_mixed_unless_asked(data, benchmarks, name, absent, cause):
+    if absent:
+        path = (benchmarks[name] / absent).resolve()
+        (shutil.rmtree if path.is_dir() else Path.unlink)(path)
+    else:
+        edit_table(benchmarks[name] / "Art_Style/val-0.parquet", lambda rows: rows[:1])
+    file = write_lines(data / "one.jsonl", [example("gqa", 0) | {"source": "mine"}])
+    with pytest.raises(UserError, match=f"(?s){cause}.*prepare.py fetch.*--keep-evaluation-images") as refusal:
         mixed(data, file)
     assert "--data" not in str(refusal.value) and not list(data.glob("*train*"))
     assert len(mixed(data, file, "--keep-evaluation-images")[0]) == 1
+
+
+def test_a_benchmarks_damaged_image_stops_the_mix(data, benchmarks):
+    (benchmarks["mmvp"] / "MMVP Images/2.jpg").write_bytes(jpeg(13)[:300])
+    with pytest.raises(UserError, match="MMVP Images/2.jpg"):
+        mixed(data)
 
 
 def test_fetch_gives_the_model_and_the_six_benchmarks_or_names_what_it_lacks(qwen, benchmarks, hub, capsys):
@@ -136,8 +186,8 @@ def test_fetch_gives_the_model_and_the_six_benchmarks_or_names_what_it_lacks(qwe
 
 
 @pytest.mark.slow
-def test_mixing_ones_own_data_loads_no_benchmark_and_no_model(data):
-    file = write_lines(data / "mine.jsonl", [example("gqa", 0) | {"source": "mine"}])
+def test_mixing_text_alone_loads_no_benchmark_and_no_model(data):
+    file = write_lines(data / "mine.jsonl", [{"id": 1, "images": [], "question": "Q", "answer": "A"}])
     loaded = modules_loaded_by("prepare", "mix", file, "--out", data / "train.jsonl")
     assert "sources" in loaded and not loaded & {"evaluation", "transformers"}
 

@@ -201,7 +201,15 @@ def test_two_exports_of_one_tool_can_be_mixed(tmp_path):
     for name in "ab":
         write_coco(tmp_path / name, "CVAT")
         convert("coco", tmp_path / name, tmp_path / f"{name}.jsonl")
-    call(prepare, "mix", tmp_path / "a.jsonl", tmp_path / "b.jsonl", "--out", tmp_path / "both.jsonl")
+    call(
+        prepare,
+        "mix",
+        tmp_path / "a.jsonl",
+        tmp_path / "b.jsonl",
+        "--out",
+        tmp_path / "both.jsonl",
+        "--keep-evaluation-images",
+    )
     assert len(read_examples(tmp_path / "both.jsonl")) == 8  # from each, a pair in both orders, a position and a count
 
 
@@ -434,7 +442,7 @@ def test_broken_json_is_named_by_its_line(tmp_path):
 def test_a_conversation_without_a_photo_is_held_out_whole(tmp_path):
     chats = write_lines(tmp_path / "c.jsonl", [{"conversations": turns(f"{i}?", "a", "b?", "c")} for i in range(50)])
     convert("llava", tmp_path, tmp_path / "out.jsonl", "--questions", chats)
-    call(prepare, "mix", tmp_path / "out.jsonl", "--out", tmp_path / "train.jsonl")
+    call(prepare, "mix", tmp_path / "out.jsonl", "--out", tmp_path / "train.jsonl", "--keep-evaluation-images")
     corpus = read_examples(tmp_path / "out.jsonl")
     for held in (
         read_examples(tmp_path / "train_held_out.jsonl"),
@@ -462,9 +470,10 @@ def test_copies_of_a_photo_are_known_by_their_names():
         "train2014/COCO_train2014_000000000009.jpg",
         "train/000000000009_jpg.rf.a1.jpg",
         "/vg/VG_100K_2/5.jpg",
+        "/data/GQA/images/6.JPG",
         "5.jpg",
     ]
-    expected = [["coco:9"], ["roboflow:000000000009_jpg", "coco:9"], ["vg:5"], []]
+    expected = [["coco:9"], ["roboflow:000000000009_jpg", "coco:9"], ["vg:5"], ["vg:6"], []]
     assert [photo_ids(Path(name)) for name in names] == expected
 
 
