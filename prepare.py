@@ -49,8 +49,11 @@ SOURCES: dict[str, ModuleType] = {
 def from_templates(scenes: Iterator[Scene], job: Job) -> Iterator[Asked]:
     for scene in scenes:
         with job.record(f"the scene {scene.id}"):
+            for edge in scene.relations:
+                if not templates.in_words(edge):
+                    job.drop(f"the scene {scene.id}", Drop("a relation that no template asks about", edge[1]))
             if not (asked := templates.write_questions(scene, job.seed, job.per_scene)):
-                raise Drop("a scene with no question that has one answer")
+                raise templates.why_no_question(scene)
             yield from asked
 
 
@@ -74,7 +77,7 @@ def to_record(source: str, asked: Asked, home: Path, all_targets: bool) -> dict[
         "objects": [{"id": id} | thing._asdict() for id, thing in objects.items()],
         "targets": targets,
     }
-    marks = {"kind": asked.kind, "photos": scene.photos, "writer": asked.writer, "family": asked.family}
+    marks = {"kind": asked.kind, "photos": scene.photos, "writer": asked.writer, "choices": asked.choices}
     return record | {"source": source} | {key: mark for key, mark in marks.items() if mark}
 
 
@@ -285,7 +288,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("files", type=Path, nargs="*", help="files of examples; with none, the paper's seven sources under data/")
     add("--out", type=Path, default=Config.data, help="the file to write")
     add("--size", type=whole_number(1), default=mix.PAPER_SIZE, help="examples from the seven sources together")
-    add("--multiple-choice", type=float, default=0.3, help="the share of questions that get lettered options")
+    add("--multiple-choice", type=float, default=0.3, help="the share of questions to give lettered options")
     add("--held-out", type=whole_number(0), default=1000, help="examples for a second file; a tenth at most")
     add("--exclude", type=Path, action="extend", nargs="+", default=[], metavar="DIR", help="more images to keep out")
     add("--keep-evaluation-images", action="store_true", help="fetch no benchmark, and risk training on its photos")

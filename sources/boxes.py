@@ -6,13 +6,13 @@ asked only of the categories that were labelled. A target's subject is the objec
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, combinations, islice, permutations, zip_longest
 from typing import Any, NamedTuple
 
 from common.examples import LOOK_HERE, Object, Triplet
 from sources.scene import SAME_BOX, Scene, area, overlap
-from sources.templates import UNCOUNTED, WHICH_OBJECT, alike, fits, indefinite, plural, refer, verb
+from sources.templates import UNCOUNTED, alike, fits, indefinite, plural, refer, verb
 
 MOST_OBJECTS = 12  # of one photo to compare; the questions grow with the cube of this
 MOST_COUNTED = 4  # labellers miss some of a larger number
@@ -33,7 +33,7 @@ class Written(NamedTuple):
     text: str
     answer: str
     targets: list[Triplet]
-    family: str = ""
+    choices: Sequence[str] = ()
 
 
 Group = list[Written]  # asked together: a pair in both orders, or a yes and a no
@@ -202,10 +202,10 @@ class Questioner:
         text = fill(wording, a.name, a=phrases[i], b=phrases[j], **words)
         targets = [(i, how.relations[true], j)]
         if wording in which:
-            return Written(how.kind, text, a.name if asked == true else b.name, targets, WHICH_OBJECT)
+            return Written(how.kind, text, a.name if asked == true else b.name, targets, (a.name, b.name))
         if wording in how.yes_no:
             return Written(how.kind, text, "yes" if asked == true else "no", targets)
-        return Written(how.kind, text, how.words[true], targets)
+        return Written(how.kind, text, how.words[true], targets, how.words)
 
     def pairs(self, how: Comparison) -> Iterator[Group]:
         phrases = self.named_without(*how.hints)
@@ -224,7 +224,7 @@ class Questioner:
                 text = fill(self.rng.choice(ORDER), answer, a=a, b=b, c=c, place=self.rng.choice(PLACES[place]))
                 pairs = [pair for pair in combinations(named, 2) if row[place] in pair]
                 targets = [(i, "left of" if row.index(i) < row.index(j) else "right of", j) for i, j in pairs]
-                yield [Written("order", text, answer, targets, WHICH_OBJECT)]
+                yield [Written("order", text, answer, targets, (left.name, middle.name, right.name))]
 
     def position(self) -> Iterator[Group]:
         """Three quarters of the box must be in one half of the picture."""
@@ -235,7 +235,8 @@ class Questioner:
                 if not 1 / 4 < in_first < 3 / 4:
                     name, (word, opposite) = self.objects[id].name, self.rng.sample(halves, 2)
                     text = fill(self.rng.choice(POSITION), name, a=phrase, word=word, opposite=opposite)
-                    yield [Written("position", text, halves[0] if in_first > 1 / 2 else halves[1], look_at([id]))]
+                    answer = halves[0] if in_first > 1 / 2 else halves[1]
+                    yield [Written("position", text, answer, look_at([id]), halves)]
 
     def can_count(self, name: str, ids: list[str]) -> bool:
         """A crowd of any name may hide some."""

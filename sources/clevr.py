@@ -15,6 +15,12 @@ DOWNLOAD = "https://cs.stanford.edu/people/jcjohns/clevr/"
 SIZE = 480, 320
 RELATIONS = {"left": "left of", "right": "right of", "front": "in front of", "behind": "behind"}
 ATTRIBUTES = ("size", "color", "material")
+VALUES = (  # an object has just one of each
+    ("large", "small"),
+    ("gray", "red", "blue", "green", "brown", "purple", "cyan", "yellow"),
+    ("rubber", "metal"),
+    ("cube", "sphere", "cylinder"),
+)
 COMPARISONS = {"greater_than": operator.gt, "less_than": operator.lt}
 
 
@@ -147,4 +153,5 @@ def questions(job: Job) -> Iterator[Asked]:
                     raise Drop("the program gives another answer")
                 anchors = set(objects_in(targets))
                 id = f"{question['split']}-{question['question_index']}"
-                yield Asked(id, scene, question["question"], answer, anchors, targets, family="clevr")
+                choices = next((values for values in VALUES if answer in values), ())
+                yield Asked(id, scene, question["question"], answer, anchors, targets, choices=choices)

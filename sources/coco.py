@@ -181,9 +181,9 @@ def questions_of_photo(job: Job, name: str, photo: Photo, odds: dict[str, float]
     written = write_questions(photo, odds, random.Random(f"{job.seed} {name}"), job.per_scene)
     if not written:
         raise Drop("a photo with nothing certain to ask", "its objects are crowds, too small, or too alike")
-    for i, (kind, text, answer, targets, family) in enumerate(written):
+    for i, (kind, text, answer, targets, choices) in enumerate(written):
         anchors = set(objects_in(targets))
-        yield Asked(f"{name}-{i}", photo.scene, text, answer, anchors, targets, "template", family, kind=kind)
+        yield Asked(f"{name}-{i}", photo.scene, text, answer, anchors, targets, "template", choices, kind=kind)
 
 
 def questions_of_file(job: Job, file: Path, images: list[tuple[Row, str]], uses: Counter[str]) -> Iterator[Asked]:

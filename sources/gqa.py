@@ -55,6 +55,17 @@ def linked(question: dict[str, Any]) -> set[str]:
     return anchors
 
 
+def offered(question: dict[str, Any]) -> list[str]:
+    """The two answers that the program chooses between, as in `white|red` or `car,in front of|behind,s (8)`."""
+    last = (question.get("semantic") or [{"operation": "", "argument": ""}])[-1]
+    pair = last["argument"]
+    if last["argument"] == "hposition":  # "On which side of the photo is the cup?"
+        pair = "left|right"
+    elif last["operation"] == "choose rel":  # GQA's answer for "to the left of" is "left"
+        pair = re.sub(r"(?:to the|in) (left|right|front) of", r"\1", pair.split("(")[0].rsplit(",", 2)[1])
+    return pair.split("|") if "|" in pair and question["answer"] in pair.split("|") else []
+
+
 def convert_question(id: str, question: dict[str, Any], scene: Scene) -> Asked:
     text, answer = question["question"], question["answer"]
     anchors = linked(question)
@@ -63,7 +74,7 @@ def convert_question(id: str, question: dict[str, Any], scene: Scene) -> Asked:
     targets = find_targets(scene.objects, scene.relations, text, answer, anchors)
     if followed := program_edges(question.get("semantic", []), scene.relations):
         targets = list(dict.fromkeys(followed + [target for target in targets if target[1] == HAS_ATTRIBUTE]))
-    return Asked(id, scene, text, answer, anchors, targets, family=(question.get("groups") or {}).get("global") or "")
+    return Asked(id, scene, text, answer, anchors, targets, choices=offered(question))
 
 
 def questions(job: Job) -> Iterator[Asked]:

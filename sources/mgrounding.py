@@ -13,9 +13,9 @@ from pathlib import Path
 from common.examples import HAS_ATTRIBUTE, Object
 from common.records import json_list
 from sources.scene import Asked, Drop, Job, Scene, clip, size_of
-from sources.templates import ORDINALS
 
 DOWNLOAD = "https://huggingface.co/datasets/Michael4933/MGrounding-630k"
+ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth")
 PHRASE = re.compile(r"<\|object_ref_start\|>(.*?)<\|object_ref_end\|>", re.DOTALL)
 BOX = re.compile(r"<\|box_start\|>(.*?)<\|box_end\|>", re.DOTALL)
 IMAGE_NAME = re.compile(
@@ -47,8 +47,9 @@ def convert_turn(id: str, images: list[str], asked: str, said: str) -> Asked:
     if not (box := clip((x1 * width, y1 * height, x2 * width, y2 * height), (width, height))):
         raise Drop("empty box")
     scene = Scene(id, images, {"0": Object(phrase, box, image, (phrase,))}, [])
-    question, answer = f"Which image shows this: {phrase}?", f"the {ORDINALS[image]} image"
-    return Asked(id, scene, question, answer, {"0"}, [("0", HAS_ATTRIBUTE, phrase)], writer="template")
+    question, targets = f"Which image shows this: {phrase}?", [("0", HAS_ATTRIBUTE, phrase)]
+    choices = [f"the {ordinal} image" for ordinal in ORDINALS[: len(images)]]
+    return Asked(id, scene, question, choices[image], {"0"}, targets, "template", choices)
 
 
 @cache

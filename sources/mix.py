@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import random
+import re
 import string
 import zipfile
 from array import array
@@ -28,12 +29,14 @@ from common.photos import Album, groups_of, hold_out, look_alikes, photo_of_each
 from common.records import items, json_dict, parquet, table
 from data import parse_example
 from sources.scene import BRIEFLY, tidy_relation
-from sources.templates import WrongOptions
 
 Record = dict[str, Any]
 PAPER_SIZE = 351_139
 SHARES = {"gqa": 245, "openimages": 50, "clevr": 25, "visualgenome": 15, "psg": 6, "mgrounding": 5, "vsr": 5}
 COPY = "a copy of an evaluation image"
+MOST_OPTIONS = 4
+COUNTING = re.compile(r"(?i)\bhow many\b|\bnumber of\b|^count the\b")
+NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 
 
 def evaluation_file(converted: Path) -> Path:
@@ -174,12 +177,32 @@ def tidy(record: Record) -> None:
             record[key] = list(dict.fromkeys(tidied))
 
 
+def wrong_options(record: Record, rng: random.Random) -> list[str]:
+    """Only answers that must be false if the record's is true. For most questions, none is known.
+
+    Another question's answer will not do: a skateboarder is also a man, and a white zebra is also black.
+    """
+    answer, choices = record["answer"], record.get("choices")
+    is_number = answer in NUMBERS or (answer.isdecimal() and len(answer) < 5)
+    if answer in ("yes", "no"):
+        choices = ["yes", "no"]
+    elif is_number and COUNTING.search(record["question"]):
+        number = NUMBERS.index(answer) if answer in NUMBERS else int(answer)
+        first = max(0, number - rng.randrange(MOST_OPTIONS))  # consecutive numbers, with the answer in any place
+        others = [n for n in range(first, first + MOST_OPTIONS) if n != number]
+        return [NUMBERS[n] if answer in NUMBERS and n < len(NUMBERS) else str(n) for n in others]
+    if not isinstance(choices, list) or answer not in choices:
+        return []
+    wrong = [choice for choice in dict.fromkeys(map(str, choices)) if choice != answer]
+    return rng.sample(wrong, min(len(wrong), MOST_OPTIONS - 1))
+
+
 def make_multiple_choice(records: Sequence[Record], share: float, rng: random.Random) -> int:
     """Only questions that ask for a brief answer are changed. Returns how many were."""
     brief = [record for record in records if record["question"].endswith(BRIEFLY)]
-    options, wanted, made = WrongOptions(brief), round(share * len(brief)), 0
+    wanted, made = round(share * len(brief)), 0
     for record in rng.sample(brief, len(brief)):
-        if made < wanted and (wrong := options.wrong(record, rng)):
+        if made < wanted and (wrong := wrong_options(record, rng)):
             texts = rng.sample([record["answer"], *wrong], len(wrong) + 1)
             lettered = dict(zip(string.ascii_uppercase, texts, strict=False))
             record["question"] = with_options(record["question"].removesuffix(BRIEFLY).rstrip(), lettered)

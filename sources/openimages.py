@@ -14,6 +14,19 @@ from sources.templates import PEOPLE, fair_questions
 DOWNLOAD = "https://storage.googleapis.com/openimages/web/download_v6.html"
 SPLITS = ("train", "validation")
 HEADER = "ImageID,LabelName1,LabelName2,XMin1,XMax1,YMin1,YMax1,XMin2,XMax2,YMin2,YMax2,RelationshipLabel"
+# V6 gives its verbs bare. "hang" is left so, and gets no question: nothing says which of the two hangs.
+PREDICATES = {
+    **{"catch": "catching", "cut": "cutting", "drink": "drinking", "hug": "hugging", "kick": "kicking"},
+    **{"kiss": "kissing", "read": "reading", "throw": "throwing", "talk_on_phone": "talking on"},
+    **{"skateboard": "skateboarding on", "ski": "skiing on", "snowboard": "snowboarding on", "surf": "surfing on"},
+    **{"dance": "dancing with", "handshake": "shaking hands with", "highfive": "high-fiving"},
+    "holding_hands": "holding hands with",
+}
+RENAMED = {  # classes whose name is a heading, which nobody would call one object
+    **{"kitchen & dining room table": "dining table", "luggage and bags": "bag", "personal care": "toiletry"},
+    **{"moths and butterflies": "moth or butterfly", "rays and skates": "ray", "fax": "fax machine"},
+    "power plugs and sockets": "plug or socket",
+}
 
 
 def identify(objects: dict[str, Object], name: str, box: tuple[float, ...] | None) -> str:
@@ -42,7 +55,8 @@ def read_scene(job: Job, id: str, image: str, size: Size, rows: list[str], names
             ]
             label, subject = names[second], identify(objects, names[first], boxes[0])
             if relation != "is":
-                relations.append((subject, tidy_relation(relation), identify(objects, label, boxes[1])))
+                relation = tidy_relation(PREDICATES.get(relation, relation))
+                relations.append((subject, relation, identify(objects, label, boxes[1])))
             elif subject and label not in objects[subject].attributes:
                 objects[subject] = objects[subject]._replace(attributes=(*objects[subject].attributes, label))
     return Scene(id, [image], objects, edges(relations, objects))
@@ -56,7 +70,7 @@ def read_names(job: Job) -> dict[str, str]:
             label, name, *more = (*map(str.strip, row), "")
             if any(more) or not tidy_name(name) or name.startswith("/"):
                 raise UserError(f"{where}: must be a label and its name, as in /m/01mzpv,Chair, not {row!r:.100}")
-            names[label] = tidy_name(name)
+            names[label] = RENAMED.get(tidy_name(name), tidy_name(name))
     return names
 
 

@@ -8,11 +8,12 @@ from common.records import json_list
 from sources.scene import Drop, Job, Scene, clip, edges, size_of, tidy_relation
 
 DOWNLOAD = "https://github.com/Jingkang50/OpenPSG"
+RENAMED = {"window-blind": "window blind", "playingfield": "playing field"}
 
 
 def plain(name: str) -> str:
     """ "sky-other-merged" is "sky", and "wall-brick" is "brick wall"."""
-    return " ".join(reversed(re.sub("-(merged|other|stuff)", "", name).split("-")))
+    return RENAMED.get(name) or " ".join(reversed(re.sub("-(merged|other|stuff)", "", name).split("-")))
 
 
 def scenes(job: Job) -> Iterator[Scene]:

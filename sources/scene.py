@@ -37,7 +37,6 @@ SAME_RELATION = {
     "beside": "next to",
     "front of": "in front of",
     "infront of": "in front of",
-    "in back of": "behind",
     "have": "has",
     "contain": "contains",
     **dict.fromkeys(("hold", "holds"), "holding"),
@@ -46,6 +45,7 @@ SAME_RELATION = {
     **dict.fromkeys(("hit", "hits"), "hitting"),
     **dict.fromkeys(("ride", "rides"), "riding"),
     **dict.fromkeys(("eat", "eats"), "eating"),
+    **dict.fromkeys(("carry", "carries"), "carrying"),
     "interacts with": "interacting with",
 }
 
@@ -78,7 +78,7 @@ class Asked(NamedTuple):
     anchors: set[str]
     targets: list[Triplet]
     writer: str = ""  # what wrote the question, unless the source did
-    family: str = ""  # questions of one family have answers of one sort
+    choices: Sequence[str] = ()  # the answer, among others that are known to be false
     brief: bool = True  # the question gains BRIEFLY
     kind: str = ""  # eval.py gives each kind's accuracy
 
@@ -234,5 +234,6 @@ def tidy_relation(name: str) -> str:
     """One label for all spellings: "ON", "is on a" and "on top of" are "on"."""
     words = [word for word in tidy_name(name).strip(" .,").split() if word not in ("a", "an", "the")]
     text = re.sub(r"^(is|are) ", "", " ".join(words))
-    text = re.sub(r"^(?:(?:to|on|at) )?(left|right)(?: side)? of$", r"\1 of", text)
+    # A door "on the left side of" a house is a part of it, so that stays.
+    text = re.sub(r"^(?:to|at|on(?! \w+ side)) (left|right)(?: side)? of$", r"\1 of", text)
     return SAME_RELATION.get(text, text) or name.lower().strip()

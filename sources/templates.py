@@ -1,29 +1,54 @@
-"""Writing questions about a scene graph with no model, and wrong options for them."""
+"""Writing questions about a scene graph with no model."""
 
 import math
 import random
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cache
-from itertools import accumulate, combinations
-from typing import Any
 
 from common.examples import HAS_ATTRIBUTE, Triplet, objects_in
 from common.images import Size
 from common.words import IRREGULAR_PLURALS, named, stems
-from sources.scene import PER_SCENE, Asked, Scene, area, measure, tidy_relation
+from sources.scene import PER_SCENE, Asked, Drop, Scene, area, measure, tidy_relation
 
 # The little English that this needs
 
 COLORS = {"black", "blue", "brown", "cyan", "gray", "green", "orange", "pink", "purple", "red", "white", "yellow"}
 MATERIALS = {"brick", "concrete", "glass", "leather", "metal", "paper", "plastic", "rubber", "stone", "textile", "wood"}
-PEOPLE = {"person", "people", "man", "men", "woman", "women", "boy", "girl", "child", "kid", "guy", "lady", "player"}
-ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth")
-NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
-PREPOSITIONS = {"on", "in", "at", "under", "above", "below", "over", "behind", "next to", "in front of", "around"}
+PEOPLE = {  # words that could be said of almost anyone
+    *("person", "people", "man", "men", "woman", "women", "boy", "boys", "girl", "girls", "child", "children", "kid"),
+    *("baby", "guy", "lady", "gentleman", "couple", "crowd", "player", "players"),
+}
+ROLES = {
+    *("batter", "catcher", "umpire", "coach", "baseball player", "soccer player", "tennis player", "skateboarder"),
+    *(
+        "skater",
+        "skier",
+        "snowboarder",
+        "surfer",
+        "driver",
+        "pilot",
+        "passenger",
+        "passengers",
+        "spectator",
+        "spectators",
+    ),
+}
 
-# Words that one picture could fairly be given, so that neither is a wrong option for the other.
+# The relations that are asked about. Not left, right or near: no graph lists all that is near something.
+PLACES = {"on", "in", "at", "under", "above", "below", "over", "behind", "next to", "in front of", "around"}
+SPELT_OUT = {"on back of": "on the back of", "about to hit": "about to hit"}
+PREPOSITIONS = PLACES | {
+    *("to", "of", "by", "with", "from", "for", "off", "out", "up", "down", "into", "onto", "inside", "beside"),
+    *("near", "against", "along", "across", "through", "toward", "towards"),
+}
+INTRANSITIVE = {  # they need a preposition: nobody is "standing the floor"
+    *("standing", "sitting", "lying", "laying", "leaning", "hanging", "resting", "sleeping", "walking", "running"),
+    *("looking", "smiling", "talking", "growing", "grazing", "floating", "swimming", "skiing"),
+}
+MUTUAL = {"next to", "holding hands with", "shaking hands with", "high-fiving", "dancing with"}
+
+# Words that one picture could fairly be given, so that where one has a box, the other is never called absent.
 ALIKE = (
     PEOPLE,
     {"gray", "grey", "silver"},
@@ -46,15 +71,27 @@ ALIKE = (
 )
 SPELLINGS = {"grey": "gray", "wooden": "wood", "metallic": "metal"}
 PLURALS = IRREGULAR_PLURALS | {word: word for word in ("sheep", "fish", "deer", *IRREGULAR_PLURALS.values())}
-UNCOUNTED = {"skis", "scissors", "glasses", "pants", "shoes", "gloves", "broccoli"}  # one box may hold a pair or a heap
+UNCOUNTED = {  # one box may hold a pair or a heap
+    *("skis", "scissors", "glasses", "sunglasses", "goggles", "headphones", "chopsticks", "stairs"),
+    *("pants", "trousers", "jeans", "shorts", "shoes", "gloves", "clothing", "footwear", "furniture"),
+    *("broccoli", "food", "bread", "pasta", "milk", "grass", "sand", "snow", "water"),
+}
+
+
+def is_person(name: str) -> bool:
+    return name in PEOPLE or name in ROLES
 
 
 def verb(name: str) -> str:
-    is_plural = name.endswith("s") and not name.endswith(("ss", "us")) or name in ("people", "men", "women")
-    return "are" if is_plural else "is"
+    noun = name.partition(" of ")[0].split()[-1]  # a chest of drawers is one thing
+    ends_as_plural = noun.endswith("s") and not noun.endswith(("ss", "us", "rhinoceros", "lens", "canvas"))
+    return "are" if ends_as_plural or noun in (*IRREGULAR_PLURALS.values(), "cattle") else "is"
 
 
 def plural(name: str) -> str:
+    if " of " in name:
+        noun, _, rest = name.partition(" of ")
+        return f"{plural(noun)} of {rest}"
     *start, last = name.split()
     if last in PLURALS or verb(last) == "are":
         return " ".join([*start, PLURALS.get(last, last)])
@@ -67,7 +104,7 @@ def indefinite(name: str) -> str:
     """ "a cup", "an apple" or "any skis"."""
     if verb(name) == "are" or name in UNCOUNTED:
         return f"any {name}"
-    return f"an {name}" if name[0] in "aeiou" else f"a {name}"
+    return f"an {name}" if re.match("[aeio]|u(?!ni|te|ku)", name) else f"a {name}"
 
 
 def alike(a: str, b: str) -> bool:
@@ -79,7 +116,7 @@ def alike(a: str, b: str) -> bool:
 # Questions. Each asks only what has exactly one answer in the graph.
 
 SMALLEST = 1 / 400  # of the image's area; a smaller object is rarely the only one of its kind, or easy to see
-LOOKS = (("color", COLORS, "What color {} {}?"), ("material", MATERIALS, "What {} {} made of?"))
+LOOKS = ((COLORS, "What color {} {}?"), (MATERIALS, "What {} {} made of?"))
 
 
 def look(scene: Scene, id: str, words: set[str]) -> str | None:
@@ -90,7 +127,8 @@ def look(scene: Scene, id: str, words: set[str]) -> str | None:
 
 def fits(name: str, other: str) -> bool:
     """Whether "the <name>" could mean an object called `other`: "the table" may be a coffee table."""
-    vague = {name, other} <= PEOPLE and not {name, other} <= {"man", "woman", "boy", "girl"}
+    told_apart = {name, other} <= {"man", "woman", "boy", "girl"} or {name, other} <= ROLES
+    vague = is_person(name) and is_person(other) and not told_apart
     return vague or f" {stems(other)}".endswith(f" {stems(name)}")
 
 
@@ -113,9 +151,24 @@ def refer(scene: Scene, id: str, by_color: bool = True) -> str | None:
 
 
 @cache
-def reads_well(relation: str) -> bool:
-    """Whether it can follow "is". Not left and right: no graph lists all that is to the left of something."""
-    return relation in PREPOSITIONS or relation.split()[0].endswith(("ing", "ed"))
+def wording(relation: str) -> str | None:
+    """The relation as it stands in "the cup is ... the table", if it is one that is asked about."""
+    label = tidy_relation(relation)
+    if label in SPELT_OUT:
+        return SPELT_OUT[label]
+    first, *rest = label.split()
+    if rest:  # "sitting on" and "parked next to", but not "wearing red"
+        reads_well = first.endswith(("ing", "ed")) and rest[-1] in PREPOSITIONS
+    else:
+        reads_well = first.endswith("ing") and first not in INTRANSITIVE
+    return label if reads_well or label in PLACES else None
+
+
+def in_words(edge: Triplet) -> Triplet | None:
+    s, r, o = edge
+    if tidy_relation(r) == "contains":
+        return o, "in", s
+    return (s, words, o) if (words := wording(r)) else None
 
 
 @cache
@@ -125,145 +178,64 @@ def overlaps(a: str, b: str) -> bool:
     return first <= second or second <= first
 
 
-def candidates(scene: Scene) -> Iterator[tuple[str, str, str, list[Triplet]]]:
-    """Family, question, answer, and the targets in the order of reasoning."""
+Candidate = tuple[str, str, list[Triplet]]  # a question, its answer, and the targets in the order of reasoning
 
-    def looks(id: str, phrase: str, be: str, hops: list[Triplet]) -> Iterator[tuple[str, str, str, list[Triplet]]]:
-        for family, words, form in LOOKS:
+
+def candidates(scene: Scene) -> Iterator[Candidate]:
+    def looks(id: str, phrase: str, be: str, hops: list[Triplet]) -> Iterator[Candidate]:
+        if is_person(scene.objects[id].name):  # a person is no thing, and is not asked about by colour
+            return
+        for words, form in LOOKS:
             if attribute := look(scene, id, words):
                 targets = [*hops, (id, HAS_ATTRIBUTE, attribute)]
-                yield family, form.format(be, phrase), SPELLINGS.get(attribute, attribute), targets
+                yield form.format(be, phrase), SPELLINGS.get(attribute, attribute), targets
 
     for id, thing in scene.objects.items():
         if thing.attributes and (phrase := refer(scene, id, by_color=False)):
             yield from looks(id, phrase, verb(thing.name), [])
 
-    for hop in (hop for hop in scene.relations if reads_well(hop[1])):
-        s, r, o = hop
+    known = [in_words(edge) or edge for edge in scene.relations]
+    known += [(o, r, s) for s, r, o in known if r in MUTUAL]
+    for hop in scene.relations:
+        if not (said := in_words(hop)):
+            continue
+        s, r, o = said
         subject, other = scene.objects[s].name, scene.objects[o].name
-        like = [edge for edge in scene.relations if overlaps(edge[1], r)]
+        like = [edge for edge in known if overlaps(edge[1], r)]
         if {end for start, _, end in like if start == s} == {o} and (phrase := refer(scene, s)):
-            what = "Who" if other in PEOPLE else "What"
-            yield f"{r} {what}", f"{what} {verb(subject)} {phrase} {r}?", other, [hop]
-            if other not in PEOPLE:
-                yield from looks(o, f"the thing that {phrase} {verb(subject)} {r}", "is", [hop])
+            yield f"{'Who' if is_person(other) else 'What'} {verb(subject)} {phrase} {r}?", other, [hop]
+            yield from looks(o, f"the thing that {phrase} {verb(subject)} {r}", "is", [hop])
         if {start for start, _, end in like if end == o} == {s} and (phrase := refer(scene, o)):
-            what = "Who" if subject in PEOPLE else "What"
-            if subject != "person":  # "Who is ...?" says as much
-                yield f"{what} {r}", f"{what} is {r} {phrase}?", subject, [hop]
-            if subject not in PEOPLE:
-                yield from looks(s, f"the thing that is {r} {phrase}", "is", [hop])
+            yield f"{'Who' if is_person(subject) else 'What'} is {r} {phrase}?", subject, [hop]
+            yield from looks(s, f"the thing that is {r} {phrase}", "is", [hop])
 
 
-def fair_questions(scene: Scene, size: Size) -> list[tuple[str, str, str, list[Triplet]]]:
-    """The candidates whose objects are large enough to see, and that do not give their answer away."""
+def fair_questions(scene: Scene, size: Size) -> list[Candidate]:
+    """The candidates whose objects are large enough to see, and that do not give their answer away, as "Who" does."""
     large = {id for id, o in scene.objects.items() if area(o.box) >= SMALLEST * math.prod(size)}
     fair = {
-        question: (family, question, answer, targets)
-        for family, question, answer, targets in candidates(scene)
-        if answer != "person" and not named([answer], question) and large.issuperset(objects_in(targets))
+        question: (question, answer, targets)
+        for question, answer, targets in candidates(scene)
+        if answer not in ("person", "people")
+        and not named([answer], question, verbs=True)
+        and large.issuperset(objects_in(targets))
     }
     return list(fair.values())
+
+
+def why_no_question(scene: Scene) -> Drop:
+    if any(candidates(scene)):
+        return Drop("a scene whose questions give their answer away, or are about something too small")
+    has_looks = any(look(scene, id, words) for id in scene.objects for words, _ in LOOKS)
+    if has_looks or any(map(in_words, scene.relations)):
+        return Drop("a scene with no question that has one answer")
+    return Drop("a scene with no fact that a template asks about")
 
 
 def write_questions(scene: Scene, seed: int, most: int = PER_SCENE) -> list[Asked]:
     fair = fair_questions(scene, measure(scene.images[0])[0])
     chosen = random.Random(f"{seed} {scene.id}").sample(fair, min(most, len(fair)))
-    asked = []
-    for i, (family, question, answer, targets) in enumerate(chosen):
-        anchors = set(objects_in(targets))
-        asked.append(Asked(f"{scene.id}-t{i}", scene, question, answer, anchors, targets, "template", family))
-    return asked
-
-
-# Wrong options, so that a question can be asked as multiple choice
-
-OPTIONS = 4
-WHICH_OBJECT = "which object"  # the family of questions that choose among their own objects
-CLOSED = (
-    {"yes", "no"},
-    {"left", "right"},
-    {"top", "bottom"},
-    {"above", "below"},
-    {"large", "small"},
-    {"larger", "smaller"},
-    {"cube", "sphere", "cylinder"},
-    COLORS,
-    MATERIALS,
-)
-CLEVR_COLORS = {"gray", "red", "blue", "green", "brown", "purple", "cyan", "yellow"}
-
-
-def family_of(record: dict[str, Any]) -> str:
-    return f"{record.get('source')} {record.get('family') or ' '.join(record['question'].lower().split()[:4])}"
-
-
-class Answers:
-    """Answers with their counts, arranged so that no question has to go through them all."""
-
-    def __init__(self, counts: dict[str, int]) -> None:
-        self.texts, self.cumulative = list(counts), list(accumulate(counts.values()))
-        self.by_stems: dict[str, list[str]] = defaultdict(list)
-        for text in counts:
-            self.by_stems[stems(text)].append(text)
-
-    def named_in(self, text: str) -> list[str]:
-        words = stems(text).split()
-        spans = (" ".join(words[start:end]) for start, end in combinations(range(len(words) + 1), 2))
-        return sorted(named((answer for span in spans for answer in self.by_stems.get(span, ())), text))
-
-
-class WrongOptions:
-    """Wrong options are of the answer's own sort: from its closed class, or else answers to questions like it.
-
-    They are drawn as often as they are right, so that a common answer is no likelier to be the right option.
-    """
-
-    def __init__(self, records: Iterable[dict[str, Any]]) -> None:
-        families: dict[str, Counter[str]] = defaultdict(Counter)
-        self.answers: Counter[str] = Counter()
-        for record in records:
-            self.answers[record["answer"]] += 1
-            if not any(record["answer"] in words for words in CLOSED):
-                families[family_of(record)][record["answer"]] += 1
-        self.families = {family: Answers(counts) for family, counts in families.items()}
-
-    def pool(self, record: dict[str, Any], rng: random.Random) -> list[str]:
-        """Candidates, with repeats."""
-        answer, question = record["answer"], record["question"].splitlines()[0]
-        if record.get("family") == WHICH_OBJECT:
-            return [thing["name"] for thing in record["objects"]]
-        if re.fullmatch(rf"the ({'|'.join(ORDINALS)}) image", answer):
-            return [f"the {word} image" for word in ORDINALS[: len(record["images"])]]
-        if answer.isdecimal() and len(answer) < 5 or answer in NUMBERS:
-            number = NUMBERS.index(answer) if answer in NUMBERS else int(answer)
-            first = max(0, number - rng.randrange(OPTIONS))  # consecutive numbers, with the answer in any place
-            return [
-                NUMBERS[n] if answer in NUMBERS and n < len(NUMBERS) else str(n) for n in range(first, first + OPTIONS)
-            ]
-        words = next((words for words in CLOSED if answer in words), None)
-        if record.get("family") == "clevr":
-            if words is COLORS:
-                words = CLEVR_COLORS
-            elif words is MATERIALS:
-                words = {"rubber", "metal"}
-        counts = {word: self.answers[word] + 1 for word in sorted(words or ())}
-        answers = Answers(counts) if words else self.families[family_of(record)]
-        if " or " in question and named([answer], question):  # it brings its own options
-            after = question.rpartition(" or ")
-            return answers.named_in(" ".join([*after[0].split()[-2:], *after[2].split()[:3]]))
-        drawn = rng.choices(answers.texts, cum_weights=answers.cumulative, k=10 * OPTIONS)
-        if words:
-            return drawn + rng.sample(answers.texts, len(answers.texts))
-        return [option for option in drawn if not named([option], question)]
-
-    def wrong(self, record: dict[str, Any], rng: random.Random) -> list[str]:
-        """Up to three; none if nothing plausible is known. None is true of an object in the example."""
-        answer, chosen = record["answer"], list[str]()
-        true = {word for o in record.get("objects") or () for word in (o["name"], *(o.get("attributes") or ()))}
-        exact = answer.endswith(" image") or record.get("family") in ("clevr", WHICH_OBJECT)
-        for option in dict.fromkeys(self.pool(record, rng)):
-            fair = exact or not (option in true or any(alike(option, other) for other in (answer, *chosen)))
-            if option != answer and fair and len(chosen) < OPTIONS - 1:
-                chosen.append(option)
-        return chosen
+    return [
+        Asked(f"{scene.id}-t{i}", scene, question, answer, set(objects_in(targets)), targets, "template")
+        for i, (question, answer, targets) in enumerate(chosen)
+    ]

@@ -61,7 +61,7 @@ class Graphs:
         for key, attributes in described:
             key = merged.get(key, key)
             if thing := objects.get(key):
-                joined = dict.fromkeys([*thing.attributes, *filter(None, attributes)])
+                joined = dict.fromkeys([*thing.attributes, *(a for a in attributes if a not in ("", thing.name))])
                 objects[key] = thing._replace(attributes=tuple(joined))
         relations = edges(((merged.get(s[0], s[0]), r, merged.get(o[0], o[0])) for s, r, o in related), objects)
         photos = [f"vg:{id}", *([f"coco:{about['coco_id']}"] if about.get("coco_id") else [])]

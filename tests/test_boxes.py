@@ -196,3 +196,5 @@ def test_plurals_and_articles():
     names = ["wine glass", "sheep", "computer mouse", "toy", "potholes", "bench"]
     assert list(map(plural, names)) == ["wine glasses", "sheep", "computer mice", "toys", "potholes", "benches"]
     assert list(map(indefinite, ["owl", "cup", "skis"])) == ["an owl", "a cup", "any skis"]
+    assert list(map(indefinite, ["unicycle", "umbrella", "clothing"])) == ["a unicycle", "an umbrella", "any clothing"]
+    assert plural("chest of drawers") == "chests of drawers"

@@ -20,9 +20,8 @@ from common.images import open_image, stack, thumbnail
 from common.photos import ALIKE, SAME_COLOUR, Album, photo_of_each, signatures
 from data import read_examples
 from evaluation.benchmarks import BENCHMARKS
-from sources.mix import make_multiple_choice, quotas
+from sources.mix import make_multiple_choice, quotas, wrong_options
 from sources.scene import BRIEFLY
-from sources.templates import WrongOptions
 from tests.fixtures import SHARED, full_disk, needs_samples, photo, put_on_hub, read_lines, split, write_lines
 from tests.launching import call
 from tests.test_benchmarks import THE_SIX, kit_row, write_all, write_table
@@ -273,8 +272,9 @@ def test_a_disk_that_fills_at_any_write_leaves_the_old_pair(data):
 
 
 def test_lettered_options_hold_the_answer_once_in_any_place():
-    answers = [random.Random(i).choice(["red", "blue", "green", "white", "black"]) for i in range(1000)]
-    records = [example("gqa", i, answer) for i, answer in enumerate(answers)]
+    colors = ["red", "blue", "green", "white", "black"]
+    answers = [random.Random(i).choice(colors) for i in range(1000)]
+    records = [example("clevr", i, answer, choices=colors) for i, answer in enumerate(answers)]
     assert make_multiple_choice(records, 0.8, random.Random(0)) == 800
     letters = Counter(record["answer"] for record in records)
     assert all(160 < letters[letter] < 240 for letter in "ABCD")
@@ -285,22 +285,36 @@ def test_lettered_options_hold_the_answer_once_in_any_place():
 
 
 @pytest.mark.parametrize(
-    ("question", "answer", "allowed"),
+    ("question", "answer", "choices", "wrong"),
     [
-        ("Is it red?", "yes", {"no"}),
-        ("Is the white cup red or blue?", "red", {"blue"}),
-        ("How many?", "0", {"1", "2", "3"}),
-        ("Which image?", "the first image", {"the second image"}),
-        ("What is on the mat?", "man", {"dog", "hot stove"}),  # not the boy, nor the desk that is in the example
-        ("Is it a man or two hot stoves?", "man", {"hot stove"}),
-        ("Why?", "because", set()),
+        ("Is it red?", "yes", None, {"no"}),
+        ("How many cups are there?", "0", None, {"1", "2", "3"}),
+        ("Count the cups.", "zero", None, {"one", "two", "three"}),
+        ("Is the cup red or blue?", "red", ["blue", "red"], {"blue"}),
+        ("Which digit is on the sign?", "4", None, set()),  # it may show several
+        ("Is the cup red or blue?", "green", ["blue", "red"], set()),
+        ("What is it?", "cat", "a cat or a dog", set()),
     ],
 )
-def test_wrong_options_are_of_the_answers_sort(question, answer, allowed):
-    asked = question if " or two " in question else "What is on the sofa?"
-    others = [example("gqa", 0, word, asked) for word in ("boy", "dog", "hot stove", "desk", "red")]
-    record = example("gqa", 0, answer, question, images=["a", "b"])
-    assert set(WrongOptions([record, *others]).wrong(record, random.Random(0))) == allowed
+def test_wrong_options_follow_from_the_answer_or_are_listed(question, answer, choices, wrong):
+    assert set(wrong_options(example("gqa", 0, answer, question, choices=choices), random.Random(0))) == wrong
+
+
+@pytest.mark.parametrize(
+    ("question", "answers"),
+    [
+        ("What animal is it?", ["kitten", "cat"]),
+        ("What is he wearing?", ["shoes", "sneakers", "shirt"]),
+        ("What is on the floor?", ["box", "boxes"]),
+        ("Who is jumping?", ["skateboarder", "man"]),
+        ("What color is the zebra?", ["black", "white"]),
+        ("What is the chair made of?", ["wood", "leather"]),
+        ("Where are the trees?", ["left", "right"]),
+    ],
+)
+def test_a_question_that_could_have_two_true_answers_stays_open(question, answers):
+    records = [example("gqa", i, answer, question) for i, answer in enumerate(answers)]
+    assert make_multiple_choice(records, 1, random.Random(0)) == 0
 
 
 def test_show_counts_and_draws(data, capsys):

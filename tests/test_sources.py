@@ -16,9 +16,9 @@ from common.examples import HAS_ATTRIBUTE, Object
 from common.records import json_dict, json_list
 from data import find_anchors, parse_example, read_examples
 from prepare import SOURCES
-from sources import clevr, gqa
+from sources import clevr, gqa, psg
 from sources.scene import Job, Scene, tidy_relation
-from sources.templates import candidates, write_questions
+from sources.templates import candidates, verb, write_questions
 from tests.fixtures import SHARED, metrics_of, needs_samples, read_lines, tiny_flags, write_lines
 from tests.launching import (
     call,
@@ -83,6 +83,22 @@ def test_gqa_is_anchored_by_ids_or_else_by_name(gqa_root, capsys):
         "2": (40, 5, 60, 25),
         "3": (50, 5, 100, 25),
     }
+
+
+@pytest.mark.parametrize(
+    ("operation", "argument", "answer", "choices"),
+    [
+        ("choose color", "white|light blue", "white", ["white", "light blue"]),
+        ("choose rel", "cup,to the left of|to the right of,s (1)", "left", ["left", "right"]),
+        ("choose rel", "cup,behind|in front of,s (1)", "front", ["behind", "front"]),
+        ("query", "hposition", "right", ["left", "right"]),
+        ("choose material", "wood|metal", "wooden", []),
+        ("query", "name", "name", []),
+        ("query", "color", "white", []),
+    ],
+)
+def test_gqas_choices_are_those_of_its_program(operation, argument, answer, choices):
+    assert gqa.offered({"answer": answer, "semantic": [{"operation": operation, "argument": argument}]}) == choices
 
 
 def test_a_failed_conversion_says_why_and_keeps_the_old_file(gqa_root):
@@ -186,6 +202,74 @@ def write_open_images(root, classes="/g,Girl\n/b,Bat\n"):
     (root / "oidv6-train-annotations-vrd.csv").write_text("\n".join([SOURCES["openimages"].HEADER, *rows]))
 
 
+OPEN_IMAGES_V6 = {  # each predicate, with an object for it, and what a man who does that is
+    "at": ("Desk", "at"),
+    "catch": ("Ball", "catching"),
+    "cut": ("Cake", "cutting"),
+    "dance": ("Woman", "dancing with"),
+    "drink": ("Juice", "drinking"),
+    "eat": ("Cake", "eating"),
+    "handshake": ("Woman", "shaking hands with"),
+    "highfive": ("Woman", "high-fiving"),
+    "hits": ("Ball", "hitting"),
+    "holding_hands": ("Woman", "holding hands with"),
+    "holds": ("Ball", "holding"),
+    "hug": ("Woman", "hugging"),
+    "inside_of": ("Car", "in"),
+    "interacts_with": ("Dog", "interacting with"),
+    "kick": ("Ball", "kicking"),
+    "kiss": ("Woman", "kissing"),
+    "on": ("Horse", "on"),
+    "plays": ("Flute", "playing"),
+    "read": ("Book", "reading"),
+    "ride": ("Horse", "riding"),
+    "skateboard": ("Skateboard", "skateboarding on"),
+    "ski": ("Ski", "skiing on"),
+    "snowboard": ("Snowboard", "snowboarding on"),
+    "surf": ("Surfboard", "surfing on"),
+    "talk_on_phone": ("Telephone", "talking on"),
+    "throw": ("Ball", "throwing"),
+    "under": ("Desk", "under"),
+    "wears": ("Hat", "wearing"),
+}
+
+
+def asked_of_open_images(root, subject, predicate, other):
+    """The questions about one triplet, with their answers."""
+    blank(root / "train/1.jpg")
+    (root / "class-descriptions-boxable.csv").write_text(f"/s,{subject}\n/o,{other}\n")
+    (root / "oidv6-attributes-description.csv").write_text("/l,(made of)Leather\n")
+    row = f"1,/s,/o,0,.4,0,1,.5,1,0,1,{predicate}"
+    (root / "oidv6-train-annotations-vrd.csv").write_text(f"{SOURCES['openimages'].HEADER}\n{row}")
+    return {e.question.splitlines()[0]: e.answer for e in convert("openimages", root, root / "out.jsonl")}
+
+
+@pytest.mark.parametrize("predicate", OPEN_IMAGES_V6)
+def test_each_predicate_of_open_images_v6_is_put_into_english(tmp_path, predicate):
+    other, words = OPEN_IMAGES_V6[predicate]
+    expected = {f"Who is {words} the {other.lower()}?": "man"}
+    if predicate != other.lower():  # what one skis on is no question
+        expected[f"{'Who' if other == 'Woman' else 'What'} is the man {words}?"] = other.lower()
+    assert asked_of_open_images(tmp_path, "Man", predicate, other) == expected
+
+
+def test_what_a_thing_contains_is_in_it_and_a_heading_is_no_name(tmp_path):
+    asked = asked_of_open_images(tmp_path, "Luggage and bags", "contain", "Book")
+    assert asked == {"What is in the bag?": "book", "What is the book in?": "bag"}
+
+
+@pytest.mark.parametrize(
+    ("triplet", "cause"),
+    [
+        (("Man", "hang", "Ladder"), "no fact that a template asks about.*no template asks about: first at .*: hang"),
+        (("Person", "hug", "Person"), "give their answer away"),
+    ],
+)
+def test_a_triplet_without_a_question_is_dropped_under_its_true_reason(tmp_path, triplet, cause):
+    with pytest.raises(UserError, match=f"(?s){cause}"):
+        asked_of_open_images(tmp_path, *triplet)
+
+
 @pytest.mark.parametrize("row", ["/b,Bat,checked", "/b", "/b,", "Bat,/b", "1,/b,Bat", "/b,Bat, wooden"])
 def test_an_open_images_class_is_a_label_and_a_name(tmp_path, row):
     write_open_images(tmp_path, f"LabelName,DisplayName\n/g,Girl,,\n{row}\n")
@@ -220,6 +304,48 @@ def test_psg_guesses_at_no_class_and_no_box(tmp_path, capsys, box, predicate, ca
     assert cause in capsys.readouterr().out
 
 
+def asked_about(*edges, **attributes):
+    """The templates' questions on objects that go by their names and stand in one place."""
+    names = [name for s, _, o in edges for name in (s, o)] + list(attributes)
+    objects = {name: Object(name, (0, 0, 9, 9), attributes=attributes.get(name, ())) for name in names}
+    return {question: answer for question, answer, _ in candidates(Scene("", [], objects, list(edges)))}
+
+
+def test_psgs_names_are_english():
+    names = ["window-blind", "playingfield", "wall-brick", "sky-other-merged", "door-stuff"]
+    assert list(map(psg.plain, names)) == ["window blind", "playing field", "brick wall", "sky", "door"]
+
+
+@needs_samples
+def test_each_of_psgs_predicates_gives_a_question():
+    reworded = {"beside": "next to", "on back of": "on the back of"}
+    for predicate in json_list(REAL / "psg/psg.json", "predicate_classes"):
+        asked = asked_about(("dog", tidy_relation(predicate), "cow"))
+        assert asked[f"What is the dog {reworded.get(predicate, predicate)}?"] == "cow"
+
+
+@pytest.mark.parametrize("relation", ["holding hands", "standing", "parked", "wearing red", "has", "near"])
+def test_a_relation_that_would_not_read_as_english_or_has_many_answers_is_not_asked(relation):
+    assert asked_about(("man", relation, "street")) == {}
+
+
+def test_people_are_asked_about_as_people():
+    asked = asked_about(("surfer", "wearing", "hat"), surfer=("white",))
+    assert asked == {"What is the surfer wearing?": "hat", "Who is wearing the hat?": "surfer"}
+    assert "What is the man wearing?" not in asked_about(("man", "wearing", "hat"), surfer=())  # he may be one too
+    assert "What is the batter wearing?" in asked_about(("batter", "wearing", "hat"), umpire=())
+
+
+def test_a_mutual_relation_has_one_answer_whichever_way_it_is_listed():
+    asked = asked_about(("man", "holding hands with", "girl"), ("boy", "holding hands with", "man"))
+    assert asked == {"Who is holding hands with the girl?": "man", "Who is the boy holding hands with?": "man"}
+
+
+def test_verbs_agree_with_the_samples_names():
+    assert {verb(name) for name in ("feet", "teeth", "children", "cattle", "skis", "pieces of cake")} == {"are"}
+    assert {verb(name) for name in ("rhinoceros", "chest of drawers", "bus", "wine glass")} == {"is"}
+
+
 def test_visual_genome_by_hand(tmp_path):
     def thing(id, **more):
         return {"object_id": id, "x": 10 * id, "y": 0, "w": 10, "h": 99} | more
@@ -235,7 +361,7 @@ def test_visual_genome_by_hand(tmp_path):
         "image_data": {"width": 100, "height": 50, "url": "x/VG_100K/5.jpg", "coco_id": 9},
         "objects": {"objects": [thing(1, names=["cup"], merged_object_ids=[3])]},
         "relationships": {"relationships": [on, on]},
-        "attributes": {"attributes": [thing(3, attributes=["Red "]), thing(8)]},
+        "attributes": {"attributes": [thing(3, attributes=["Red ", "cup"]), thing(8)]},
         "question_answers": {"id": 5, "qas": [{"qa_id": i, "question": q, "answer": a} for i, q, a in qas]},
     }
     for name, entry in files.items():
@@ -296,6 +422,7 @@ def test_mgrounding_places_a_box_only_where_the_text_names_one_image(tmp_path, c
     (tmp_path / "MGrounding-630k.json").write_text(json.dumps([record, None]))
     made = convert("mgrounding", tmp_path, tmp_path / "out.jsonl")
     assert [(e.answer, *e.objects["0"][1:3]) for e in made] == [("the second image", (20, 100, 100.1, 399.6), 1)] * 3
+    assert read_lines(tmp_path / "out.jsonl")[0]["choices"] == ["the first image", "the second image"]
     assert "2 dropped: the box's image is not named" in capsys.readouterr().out
 
 
@@ -326,6 +453,11 @@ def test_relation_names_become_one_vocabulary():
     assert {tidy_relation(name) for name in ("ON", "on top of", "on (top of)", "is on a", " on. ")} == {"on"}
     assert {tidy_relation(name) for name in ("to the left of", "at the left side of", "left_of")} == {"left of"}
     assert [tidy_relation(name) for name in ("wears", "a", "has attribute")] == ["wearing", "a", HAS_ATTRIBUTE]
+    # A man in the back of a van is not behind it, nor is its door left of it.
+    assert [tidy_relation(name) for name in ("in the back of", "on the left side of")] == [
+        "in back of",
+        "on left side of",
+    ]
 
 
 def test_templates_ask_only_what_has_one_answer(tmp_path):
@@ -341,7 +473,7 @@ def test_templates_ask_only_what_has_one_answer(tmp_path):
     relations = [("m1", "holding", "c1"), ("m2", "holding", "c2"), ("c1", "on", "t"), ("c2", "standing on", "t")]
     blank(tmp_path / "x.png")
     scene = Scene("", [str(tmp_path / "x.png")], objects, [*relations, ("m1", "to the left of", "t")])
-    assert {question: answer for _, question, answer, _ in candidates(scene)} == {
+    assert {question: answer for question, answer, _ in candidates(scene)} == {
         "What is the table made of?": "wood",
         "What color is the pin?": "red",
         "What is the leftmost man holding?": "cup",
@@ -397,6 +529,18 @@ def test_every_real_clevr_program_gives_its_answer():
     answers = [clevr.run_program(q["program"], scenes[q["image_filename"][:-4]])[0] for q in questions]
     assert len(answers) == 62 and answers == [q["answer"] for q in questions]
     assert scenes["CLEVR_val_000000"].objects["0"].box == pytest.approx((82.711, 81.902, 155.289, 184.486), abs=0.01)
+
+
+@needs_samples
+def test_clevrs_choices_are_the_values_of_the_attribute_that_is_asked(tmp_path):
+    convert("clevr", REAL / "clevr", tmp_path / "out.jsonl")
+    things = [
+        o for scene in json_list(REAL / "clevr/scenes/CLEVR_train_scenes.json", "scenes") for o in scene["objects"]
+    ]
+    values = [{thing[name] for thing in things} for name in ("size", "color", "material", "shape")]
+    records = [record for record in read_lines(tmp_path / "out.jsonl") if record["answer"] not in ("yes", "no")]
+    assert records and all(r["answer"] in r["choices"] and set(r["choices"]) in values for r in records)
+    assert list(map(set, clevr.VALUES)) == values
 
 
 @needs_samples
