@@ -47,7 +47,7 @@ def read_scene(job: Job, scene: dict[str, Any]) -> Scene:
     # relationships["left"][i] lists the objects that are left of i.
     listed = scene["relationships"].items()
     relations = [(str(j), RELATIONS[name], str(i)) for name, each in listed for i, js in enumerate(each) for j in js]
-    return Scene(scene["image_filename"].removesuffix(".png"), [image], objects, relations)
+    return Scene(scene["image_filename"].removesuffix(".png"), [image], objects, relations, complete=True)
 
 
 def graphs(job: Job) -> Iterator[Scene]:

@@ -163,7 +163,7 @@ def read_photo(job: Job, image: Row, path: str, annotations: list[Annotation]) -
     if "not_exhaustive_category_ids" in image:
         raise Drop("a photo in LVIS's format", 'with "not_exhaustive_category_ids", not every object has a box')
     job.fields_of(image.where, image, ("id", "file_name", "width", "height"), HARMLESS_OF_IMAGE)
-    scene = Scene(id_of(image, "id"), [path], {}, [], photo_ids(Path(path)))
+    scene = Scene(id_of(image, "id"), [path], {}, [], photo_ids(Path(path)), complete=True)
     photo = Photo(scene, size, small=set(), vague=set(), areas={})
     for number, one in enumerate(annotations):
         id, name, box = str(number), one.category.name, clip(one.box, size)

@@ -35,4 +35,5 @@ def scenes(job: Job) -> Iterator[Scene]:
                 if box := clip(thing["bbox"], size):
                     objects[str(i)] = Object(names[thing["category_id"]], box)
             relations = edges(((str(s), predicates[r], str(o)) for s, o, r in scene["relations"]), objects)
-            yield Scene(id, [image], objects, relations, [f"vg:{id}", f"coco:{int(scene['coco_image_id'])}"])
+            photos = [f"vg:{id}", f"coco:{int(scene['coco_image_id'])}"]
+            yield Scene(id, [image], objects, relations, photos, complete=True)

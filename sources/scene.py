@@ -68,6 +68,7 @@ class Scene(NamedTuple):
     objects: dict[str, Object]
     relations: list[Triplet]
     photos: Sequence[str] = ()  # the image's ids in collections that several sources draw on: "coco:7", "vg:12"
+    complete: bool = False  # every object of its categories has a box
 
 
 class Asked(NamedTuple):

@@ -141,6 +141,8 @@ def refer(scene: Scene, id: str, by_color: bool = True) -> str | None:
     color, others = look(scene, id, COLORS), [look(scene, key, COLORS) for key in rivals]
     if by_color and color and all(c and SPELLINGS.get(c, c) != SPELLINGS.get(color, color) for c in others):
         return f"the {color} {thing.name}"
+    if not scene.complete:  # then the true leftmost may have no box
+        return None
     x1, _, x2, _ = thing.box
     spans = [(other.box[0], other.box[2]) for other in rivals.values() if other.image == thing.image]
     if all((x1 + x2) / 2 < left and x2 < (left + right) / 2 for left, right in spans):

@@ -262,7 +262,8 @@ def test_what_a_thing_contains_is_in_it_and_a_heading_is_no_name(tmp_path):
     ("triplet", "cause"),
     [
         (("Man", "hang", "Ladder"), "no fact that a template asks about.*no template asks about: first at .*: hang"),
-        (("Person", "hug", "Person"), "give their answer away"),
+        (("Person", "hug", "Person"), "no question that has one answer"),
+        (("Person", "ski", "Ski"), "give their answer away"),
     ],
 )
 def test_a_triplet_without_a_question_is_dropped_under_its_true_reason(tmp_path, triplet, cause):
@@ -473,6 +474,8 @@ def test_templates_ask_only_what_has_one_answer(tmp_path):
     relations = [("m1", "holding", "c1"), ("m2", "holding", "c2"), ("c1", "on", "t"), ("c2", "standing on", "t")]
     blank(tmp_path / "x.png")
     scene = Scene("", [str(tmp_path / "x.png")], objects, [*relations, ("m1", "to the left of", "t")])
+    assert not any("leftmost" in question for question, _, _ in candidates(scene))  # a fourth man may have no box
+    scene = scene._replace(complete=True)
     assert {question: answer for question, answer, _ in candidates(scene)} == {
         "What is the table made of?": "wood",
         "What color is the pin?": "red",
