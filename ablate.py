@@ -22,9 +22,11 @@ from common.machine import choose_machine
 from config import add_machine_flags, whole_number
 from experiments.study import EVERY, RECIPES, Study, Trial, best_rates, draw_chart, tables
 
-STUDIED_CODE = [f"{name}.py" for name in ("config", "data", "losses", "model", "regformer", "runs", "train")]
-STUDIED_CODE += [f"{folder}/*.py" for folder in ("backbones", "common", "evaluation", "saving", "toy", "training")]
-STUDIED_CODE += ["experiments/study.py"]
+STUDIED_CODE = [
+    f"{name}.py" for name in ("config", "data", "losses", "model", "regformer", "runs", "train", "variants")
+]
+STUDIED_CODE += [f"{folder}/*.py" for folder in ("backbones", "common", "corpus", "evaluation", "saving", "toy")]
+STUDIED_CODE += ["training/*.py", "experiments/study.py"]
 
 
 def claim(folder: Path, steps: int) -> None:

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from backbones.prompt import Batch, Prompter
 from common.console import UserError
-from common.images import MAX_IMAGES, as_shown, open_image
 from config import MAX_NEW_TOKENS
+from corpus.images import MAX_IMAGES, as_shown, open_image
 from model import Generation, ReGuLaR
 
 Images = Image.Image | str | Path | Sequence[Image.Image | str | Path]  # one or several

@@ -3,7 +3,7 @@
 import argparse
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from common.console import UserError
@@ -261,22 +261,35 @@ def make_config(given: dict[str, Any], earlier: Config | None = None) -> Config:
     if "latent_steps" in given or "extra_latent_steps" in given:
         defaults["vary_latent_steps"] = False  # the flags say which T to train at
     config = Config(**defaults | inherited | given)
-    if config.lora and "lr" not in given:
-        config.lr = max(config.lr, LORA_LR)
-    if "total_visual_tokens" not in given:
-        config.total_visual_tokens = max(config.total_visual_tokens, config.max_visual_tokens)
-    if config.mode != "regular" and "latent_steps" not in given:
-        config.latent_steps = 0
-    if config.mode != "regular" and "vary_latent_steps" not in given:
-        config.vary_latent_steps = False
-    has_its_own_T = config.mode != "regular" or config.vary_latent_steps or "latent_steps" in given
-    if has_its_own_T and "extra_latent_steps" not in given:
-        config.extra_latent_steps = 0
-    if earlier and earlier.lora and config.lora != earlier.lora:
+    config = replace(config, **implied_by(config, given) | given)
+    if earlier:
+        check_can_go_on(config, earlier)
+    check_latent_steps(config)
+    check(config)
+    return config
+
+
+def implied_by(config: Config, given: dict[str, Any]) -> dict[str, Any]:
+    """The defaults that depend on other settings."""
+    implied: dict[str, Any] = {"total_visual_tokens": max(config.total_visual_tokens, config.max_visual_tokens)}
+    if config.lora:
+        implied["lr"] = max(config.lr, LORA_LR)
+    if config.mode != "regular":
+        implied |= {"latent_steps": 0, "vary_latent_steps": False}
+    if config.mode != "regular" or config.vary_latent_steps or "latent_steps" in given:
+        implied["extra_latent_steps"] = 0
+    return implied
+
+
+def check_can_go_on(config: Config, earlier: Config) -> None:
+    if earlier.lora and config.lora != earlier.lora:
         raise UserError(f"{config.model} is a LoRA run, and can only go on with its own --lora {earlier.lora}")
     for name in HEAD_SETTINGS:
-        if earlier and earlier.mode == config.mode == "regular" and getattr(config, name) != getattr(earlier, name):
+        if earlier.mode == config.mode == "regular" and getattr(config, name) != getattr(earlier, name):
             raise UserError(f"{config.model} can only go on with its own {flag(name)} {getattr(earlier, name)}")
+
+
+def check_latent_steps(config: Config) -> None:
     if config.latent_steps > MAX_LATENT_STEPS:
         raise UserError(f"--latent-steps is {config.latent_steps}; the limit is {MAX_LATENT_STEPS}")
     if config.extra_latent_steps and (config.mode != "regular" or config.vary_latent_steps):
@@ -288,8 +301,6 @@ def make_config(given: dict[str, Any], earlier: Config | None = None) -> Config:
             f"--vary-latent-steps trains at T = 1 to {max(DRAWN_LATENT_STEPS)}, so --latent-steps cannot be "
             f"{config.latent_steps}. To train at that T, give --no-vary-latent-steps"
         )
-    check(config)
-    return config
 
 
 def check(config: Config) -> None:

@@ -16,18 +16,18 @@ Shapes: B examples, T latent steps, n visual tokens of one example.
 import math
 import random
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
+import variants
 from common.console import UserError
-from common.corpus import Corpus
-from common.examples import HAS_ATTRIBUTE, Example, Object, Parser, Triplet, example_of, record_of
-from common.images import Grid, Size
-from common.words import SPELLING, Spelling, named
+from corpus.corpus import Corpus
+from corpus.examples import HAS_ATTRIBUTE, Example, Object, Triplet, example_of, record_of
+from corpus.images import Grid, Size
+from corpus.words import named
 from losses import NO_TARGET, Targets
 
 if TYPE_CHECKING:  # converting data needs this file too, and should not wait for transformers to load
@@ -38,10 +38,10 @@ if TYPE_CHECKING:  # converting data needs this file too, and should not wait fo
 NOT_THINGS = {"color", "image", "photo", "side"}  # scene graphs have such objects, but questions mean something else
 
 
-def find_anchors(objects: dict[str, Object], question: str, answer: str, spelling: Spelling = SPELLING) -> set[str]:
+def find_anchors(objects: dict[str, Object], question: str, answer: str) -> set[str]:
     """The ids of the objects that the question or the answer mentions by name, in the singular or the plural."""
     names = {thing.name for thing in objects.values()} - NOT_THINGS
-    mentioned = named(names, question, spelling) | named(names, answer, spelling)
+    mentioned = named(names, question) | named(names, answer)
     return {id for id, thing in objects.items() if thing.name in mentioned}
 
 
@@ -56,44 +56,25 @@ def find_targets(
     question: str,
     answer: str,
     anchors: Collection[str] | None = None,
-    spelling: Spelling = SPELLING,
 ) -> list[Triplet]:
-    """Our narrower rule, since most relations that touch an anchor have nothing to do with the question.
-
-    It keeps the anchors' relations and attributes that the text names. If it names none, it keeps their relations.
-    """
+    """The paper's targets, narrowed to those that the question is about. Return `targets` itself to keep them all."""
     if anchors is None:  # some data sets list their own
-        anchors = find_anchors(objects, question, answer, spelling)
-    edges, targets = touching(relations, anchors), []
-
-    for relation in sorted(named({r for _, r, _ in edges}, question, spelling, verbs=True)):
-        targets += between_anchors([(s, r, o) for s, r, o in edges if r == relation], anchors)
-
-    attributes = [(id, HAS_ATTRIBUTE, a) for id, thing in objects.items() for a in thing.attributes if id in anchors]
-    attributes += [(s, r, a) for s, r, a in relations if r == HAS_ATTRIBUTE and s in anchors]
-    values = {a for _, _, a in attributes}
-    mentioned = named(values, question, spelling) | named(values, answer, spelling)
-    targets += [(s, r, a) for s, r, a in attributes if a in mentioned]
-
-    return list(dict.fromkeys(targets or between_anchors(edges, anchors)))  # each once, in order
-
-
-def between_anchors(edges: list[Triplet], anchors: Collection[str]) -> list[Triplet]:
-    """Those that join two anchors, if any do. "Is the cup left of the jug?" is not about all that is left of either."""
-    return [(s, r, o) for s, r, o in edges if s in anchors and o in anchors] or edges
+        anchors = find_anchors(objects, question, answer)
+    targets = touching(relations, anchors)
+    return variants.narrow_targets(targets, objects, relations, anchors, question, answer)
 
 
 # A file becomes examples
 
 
-def parse_example(line: bytes, spelling: Spelling = SPELLING) -> Example:
+def parse_example(line: bytes) -> Example:
     """A line may list its own "targets". Otherwise they are found among its "relations"."""
-    return example_of(record_of(line), partial(find_targets, spelling=spelling))
+    return example_of(record_of(line), find_targets)
 
 
-def read_examples(path: str | Path, parse: Parser = parse_example) -> Corpus:
+def read_examples(path: str | Path) -> Corpus:
     """The examples of a JSON Lines file, as a sequence. Every line and every image is checked first."""
-    return Corpus(path, parse)
+    return Corpus(path, parse_example)
 
 
 def relations_of(examples: Iterable[Example]) -> list[str]:
@@ -157,7 +138,7 @@ def collate(
     seeds = seeds or torch.randint(2**31, (len(examples),)).tolist()
     chosen = [choose(example.targets, T, random.Random(seed)) for example, seed in zip(examples, seeds, strict=True)]
     B, n = batch.is_visual.shape
-    steps = max(T, *map(len, chosen))  # T, except under our variant --assign matched
+    steps = max(T, *map(len, chosen))  # T, unless `choose` offers more, to pick from after the forward pass
     beta_s, beta_o, y = torch.zeros(B, steps, n), torch.zeros(B, steps, n), torch.full((B, steps), NO_TARGET)
     for b, (example, row) in enumerate(zip(examples, rows, strict=True)):
         for t, target in enumerate(chosen[b]):

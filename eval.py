@@ -18,9 +18,9 @@ import runs
 from common.console import UserError, run_command
 from common.files import PROBES, check_picture
 from common.machine import Machine, choose_machine, is_first_rank
-from common.photos import seen_examples
 from config import MAX_LATENT_STEPS, add_asking_flags, flag, whole_number
-from data import read_examples
+from corpus.corpus import Corpus
+from corpus.photos import seen_examples
 from evaluation import benchmarks, report
 from evaluation.answerer import Answerer, Question, make_prompts
 from evaluation.benchmarks import BENCHMARKS, PAPER
@@ -156,7 +156,7 @@ def revision_of(args: argparse.Namespace, name: str, data: Path) -> dict[str, st
 
 def trained_on(run: Run, path: Path, limit: int | None) -> list[str] | None:
     """The examples whose photos the run was trained on. None if it knows of none, but its record has gaps."""
-    corpus, seen = read_examples(path, benchmarks.parser_of(path)), training_photos(run)
+    corpus, seen = Corpus(path, benchmarks.parser_of(path)), training_photos(run)
     leaked = seen_examples(corpus, seen)
     ids = [corpus[i].id for i in range(len(corpus))[:limit] if i in leaked]
     return ids if ids or (seen.complete and seen.has_thumbnails) else None

@@ -15,10 +15,10 @@ from typing import Any
 import runs
 from ask import Reply, ask_one, open_images
 from common.console import UserError, progress, run_command
-from common.examples import text_of
 from common.files import PROBES, check_picture
 from common.machine import choose_machine
 from config import MAX_LATENT_STEPS, Once, add_asking_flags, whole_number
+from corpus.examples import text_of
 
 
 def answer_one(args: argparse.Namespace) -> None:

@@ -18,12 +18,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+import variants
 from backbones.backbone import Backbone
 from backbones.checks import check_parts, check_pass
 from backbones.decoder import Decoder, Past
 from backbones.prompt import Batch
 from backbones.weights import load_stock
-from common.variants import OTHER_HEADS
 from regformer import Facts, ReGFormer
 from saving.pretrained import Pretrained, find_pretrained, load_trained
 from saving.run import Run
@@ -139,7 +139,7 @@ class ReGuLaR(nn.Module):
 
         head = None
         if regformer and config.mode == "regular":
-            head_class = OTHER_HEADS.get(config.head, ReGFormer)
+            head_class = variants.OTHER_HEADS.get(config.head, ReGFormer)
             head = head_class(backbone.width, len(relations), config.regformer_width).to(qwen.dtype)
 
         model = cls(backbone, config.latent_steps, head, relations)

@@ -21,9 +21,9 @@ from types import ModuleType
 from typing import Any
 
 from common.console import UserError, progress, run_command
-from common.examples import objects_in
 from common.files import check_text, save_picture, writing
 from config import Config, Once, whole_number
+from corpus.examples import objects_in
 from data import parse_example, touching
 from sources import clevr, coco, gqa, llava, mgrounding, mix, openimages, psg, templates, visualcot, visualgenome, vsr
 from sources.mix import evaluation_file
@@ -221,7 +221,7 @@ def mix_sources(args: argparse.Namespace) -> None:
 
 
 def show_examples(args: argparse.Namespace) -> None:
-    from common.sheet import show
+    from corpus.sheet import show
 
     print(show(args.file, parse_example, args.out or args.file.with_suffix(".sheet.png"), args.seed))
 

@@ -5,6 +5,7 @@
 To train on from a run, use `ReGuLaR.from_pretrained` instead.
 """
 
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -132,9 +133,10 @@ def find_runs() -> tuple[list[Found], list[UserError]]:
 def run_folders(parent: Path, depth: int = 5) -> Iterator[Path]:
     """Those that hold a run.json or a run's weights. A run's own folders, such as kept/, are not searched."""
     for folder in sorted(parent.glob("[!.]*/")) if depth else ():
-        if (folder / "run.json").exists() or (
-            (folder / "relations.json").exists() and any(folder.glob("*.safetensors"))
-        ):
+        if not os.access(folder, os.R_OK | os.X_OK):  # such as a volume's lost+found
+            continue
+        has_weights = (folder / "relations.json").exists() and any(folder.glob("*.safetensors"))
+        if (folder / "run.json").exists() or has_weights:
             yield folder
         else:
             yield from run_folders(folder, depth - 1)

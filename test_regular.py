@@ -18,9 +18,9 @@ import runs
 import train
 from backbones.prompt import Prompter
 from backbones.weights import load_stock
-from common.examples import Object
-from common.images import open_image
 from config import Config
+from corpus.examples import Object
+from corpus.images import open_image
 from data import box_tokens, sample_targets
 from losses import NO_TARGET, Targets, answer_loss, attention_loss, example_losses, relation_loss, total_loss
 from model import ReGuLaR

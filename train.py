@@ -19,14 +19,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import variants
 from common.console import run_command
 from common.machine import first_rank_first, rank_count, whole_shape
-from common.variants import OTHER_ASSIGNMENTS, match
 from config import Config, make_parser
-from data import collate, read_examples, relations_of, sample_targets
+from data import collate, relations_of, sample_targets
 from losses import example_losses, total_loss
 from model import ReGuLaR
-from saving.older_formats import parser_for
 from saving.run import Run
 from training import checkpoint, start
 from training.launch import Stop, keep_ranks_in_step, loading_in_shards, start_process
@@ -57,7 +56,7 @@ def main() -> None:
 def train(config: Config, folder: Path, resumed: Run | None, device: torch.device, ds_config: dict | None) -> None:
     # The data. The run's record says which examples are held out, and which relations ReGFormer has to tell apart.
     with first_rank_first():  # it checks every image, and the others then find its result
-        examples = read_examples(start.data_file(config, folder), parser_for(folder))
+        examples = start.read_data(config, folder)
     if resumed:
         run = start.resumed_run(resumed, examples)
     else:
@@ -72,7 +71,7 @@ def train(config: Config, folder: Path, resumed: Run | None, device: torch.devic
         model.backbone.cache_images(device)
 
     # The batches. The loader picks each step's examples, splits them into micro-batches, and collates this GPU's.
-    choose = OTHER_ASSIGNMENTS.get(config.assign, sample_targets)
+    choose = variants.OTHER_ASSIGNMENTS.get(config.assign, sample_targets)
     collate_fn = partial(collate, prompter=model.prompter, relations=model.relations, choose=choose)
     loader = Loader(examples, run.held_out or [], model.prompter, collate_fn, config)
     run = start.begin(run, model, loader, device)  # writes the run's first files, and says what it will train on
@@ -142,8 +141,8 @@ def forward(engine: Any, micro: MicroBatch, config: Config) -> dict[str, Tensor]
     """The model's pass over a micro-batch, and each loss of each example."""
     batch, targets = micro.batch.to(engine.device), micro.targets.to(engine.device)
     logits, z, facts = engine(batch, micro.T)
-    if config.assign == "matched" and facts:  # our variant, which is not in the paper
-        targets = match(facts, targets, config.lambdas)
+    if config.assign == "matched" and facts:
+        targets = variants.match_targets(facts, targets, config.lambdas)
     return example_losses(logits, batch.reply, batch.is_answer, facts, targets)
 
 

@@ -16,7 +16,7 @@ from backbones.attention import DECODERS
 from backbones.family import AS_BYTES, Family, Parts
 from backbones.qwen import Qwen25VL
 from common.console import UserError, blaming
-from common.images import Grid, Size
+from corpus.images import Grid, Size
 
 
 class Qwen3VL(Qwen25VL):

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 
-from common.images import Grid, Size
+from corpus.images import Grid, Size
 
 AS_BYTES = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}  # options of an image processor
 

@@ -25,8 +25,8 @@ from backbones.families import family_of, load_config, load_processor
 from backbones.token_cache import TokenCache
 from backbones.tower import Encoded, Pixels
 from common.console import UserError, blaming
-from common.examples import Example
-from common.images import Grid, ImageFile, Size, open_image
+from corpus.examples import Example
+from corpus.images import Grid, ImageFile, Size, open_image
 
 MAX_TOKENS = 32_768  # an example's, with its images; four times the paper's largest image
 SLOT = "\x00"  # marks where the user's text goes in the chat template
@@ -93,80 +93,17 @@ class Prompter:
         self.total_visual_tokens = total_visual_tokens  # of an example in training; 0 means no limit
         self.cache: TokenCache | None = None  # see Backbone.cache_images
 
-        # The same tokenizer without its control tokens: a question that spells one stays text.
-        full = self.processor.tokenizer.backend_tokenizer
-        self.plain = Tokenizer(full.model)
-        self.plain.normalizer, self.plain.pre_tokenizer = full.normalizer, full.pre_tokenizer
-        self.control: dict[str, int] = self.processor.tokenizer.get_added_vocab()
-        self.templates: dict[int, list[str]] = {}
-
+        self.control: dict[str, int] = self.processor.tokenizer.get_added_vocab()  # such as <|im_end|>
+        self.plain = without_control_tokens(self.processor.tokenizer.backend_tokenizer)
         self.opening, self.closing = (self.words(marker) for marker in MARKERS[mode])
-        with blaming(f"{name}: its chat template cannot be used for a question about an image"):
-            answered = self.render(0, [{"role": "assistant", "content": [{"type": "text", "text": SLOT}]}])
-            self.answer_form, end_of_turn, *_ = self.split(answered.removeprefix(self.render(0, [])))
-            asked = self.split(self.render(1, []))
-        if self.answer_form.strip() != SLOT:
-            raise UserError(f"{name}: its chat template puts more than the answer in a reply; use an Instruct model")
-        if [self.control.get(piece) for piece in asked].count(self.image_token) != 1:
-            raise UserError(f"{name}: its chat template has no place for an image; copy the original model's over it")
-        self.end_of_turn = self.control[end_of_turn]
+        self.templates: dict[int, list[str]] = {}  # by the number of images
+        self.answer_form, self.end_of_turn = self.read_template(name)
 
     @property
     def has_latent_markers(self) -> bool:
         return self.mode == "regular"
 
-    def words(self, text: str) -> list[int]:
-        """A text that is far past the limit is not tokenized to its end, since `check_length` will refuse it."""
-        size = 2 * self.max_tokens
-        while len(ids := self.plain.encode(text[:size]).ids) <= 2 * self.max_tokens and size < len(text):
-            size *= 2
-        return ids
-
-    def render(self, images: int, reply: list[dict[str, Any]]) -> str:
-        asked = {"role": "user", "content": [*[{"type": "image"}] * images, {"type": "text", "text": SLOT}]}
-        text = self.processor.apply_chat_template([asked, *reply], tokenize=False, add_generation_prompt=not reply)
-        return self.family.mark_images(text)
-
-    def split(self, template: str) -> list[str]:
-        """Control tokens, and the stretches of text between them."""
-        return [piece for piece in re.split(f"({'|'.join(map(re.escape, self.control))})", template) if piece]
-
-    def grid(self, size: Size, most: int | None = None) -> Grid:
-        """The rows and columns of visual tokens for an image of this size, if need be with fewer than usual."""
-        return self.family.grid(self.processor, size, self.min_visual_tokens, most or self.max_visual_tokens)
-
-    def grids(self, sizes: Sequence[Size], total: int = 0) -> list[Grid]:
-        """For an example's images. To keep to a total of visual tokens, the largest are shrunk to an equal size."""
-        grids = [self.grid(size) for size in sizes]
-        counts = sorted(map(math.prod, grids))
-        if not total or sum(counts) <= total:
-            return grids
-        # The smallest images keep their size, and the others share what is left. Try each number of kept ones.
-        most = max((total - sum(counts[:kept])) // (len(counts) - kept) for kept in range(len(counts)))
-        most = max(most, self.min_visual_tokens)
-        return [
-            self.grid(size, most) if math.prod(grid) > most else grid for size, grid in zip(sizes, grids, strict=True)
-        ]
-
-    def pixels(self, image: Image.Image, grid: Grid | None = None) -> Pixels:
-        images, grid = self.processor.image_processor, grid or self.grid(image.size)
-        mean, std = (torch.tensor(x) * (1 / images.rescale_factor) for x in (images.image_mean, images.image_std))
-        return Pixels(self.family.pixels(self.processor, image, grid), grid, mean[:, None, None], std[:, None, None])
-
-    def image(self, file: ImageFile, grid: Grid) -> Pixels | Encoded:
-        """An image file's tokens if the cache has them, and otherwise its pixels."""
-        try:
-            if self.cache and (tokens := self.cache.read(file.digest, grid)) is not None:
-                return Encoded(tokens, grid)
-            return self.pixels(open_image(Path(file.path)), grid)._replace(digest=file.digest)
-        finally:
-            file.check_unchanged()  # after decoding, so that no other photo's tokens can be kept under its digest
-
-    def preprocessing(self) -> str:
-        """Known by what it does to a fixed pattern, since a saved processor spells the same settings another way."""
-        pattern = Image.fromarray(np.random.default_rng(0).integers(0, 256, (45, 70, 3), dtype=np.uint8))
-        pixels = self.pixels(pattern, (2, 3)).normalized(torch.ones(1))
-        return f"{hashlib.sha256(pixels.numpy().tobytes()).hexdigest()} {PIL.__version__}"
+    # From an example to a batch
 
     def encode(
         self, question: str, grids: Sequence[Grid], answer: str | None = None, rationale: str | None = None
@@ -227,6 +164,75 @@ class Prompter:
             count = f"over {2 * self.max_tokens:,}" if length > 2 * self.max_tokens else f"{length:,}"
             raise UserError(f"{where}: {count} tokens with its images; the limit is {self.max_tokens:,}")
 
+    # Images
+
+    def grid(self, size: Size, most: int | None = None) -> Grid:
+        """The rows and columns of visual tokens for an image of this size, if need be with fewer than usual."""
+        return self.family.grid(self.processor, size, self.min_visual_tokens, most or self.max_visual_tokens)
+
+    def grids(self, sizes: Sequence[Size], total: int = 0) -> list[Grid]:
+        """For an example's images. To keep to a total of visual tokens, the largest are shrunk to an equal size."""
+        grids = [self.grid(size) for size in sizes]
+        counts = sorted(map(math.prod, grids))
+        if not total or sum(counts) <= total:
+            return grids
+        # The smallest images keep their size, and the others share what is left. Try each number of kept ones.
+        most = max((total - sum(counts[:kept])) // (len(counts) - kept) for kept in range(len(counts)))
+        most = max(most, self.min_visual_tokens)
+        return [
+            self.grid(size, most) if math.prod(grid) > most else grid for size, grid in zip(sizes, grids, strict=True)
+        ]
+
+    def pixels(self, image: Image.Image, grid: Grid | None = None) -> Pixels:
+        images, grid = self.processor.image_processor, grid or self.grid(image.size)
+        mean, std = (torch.tensor(x) * (1 / images.rescale_factor) for x in (images.image_mean, images.image_std))
+        return Pixels(self.family.pixels(self.processor, image, grid), grid, mean[:, None, None], std[:, None, None])
+
+    def image(self, file: ImageFile, grid: Grid) -> Pixels | Encoded:
+        """An image file's tokens if the cache has them, and otherwise its pixels."""
+        try:
+            if self.cache and (tokens := self.cache.read(file.digest, grid)) is not None:
+                return Encoded(tokens, grid)
+            return self.pixels(open_image(Path(file.path)), grid)._replace(digest=file.digest)
+        finally:
+            file.check_unchanged()  # after decoding, so that no other photo's tokens can be kept under its digest
+
+    def preprocessing(self) -> str:
+        """Known by what it does to a fixed pattern, since a saved processor spells the same settings another way."""
+        pattern = Image.fromarray(np.random.default_rng(0).integers(0, 256, (45, 70, 3), dtype=np.uint8))
+        pixels = self.pixels(pattern, (2, 3)).normalized(torch.ones(1))
+        return f"{hashlib.sha256(pixels.numpy().tobytes()).hexdigest()} {PIL.__version__}"
+
+    # Text, and the chat template
+
+    def words(self, text: str) -> list[int]:
+        """A text that is far past the limit is not tokenized to its end, since `check_length` will refuse it."""
+        size = 2 * self.max_tokens
+        while len(ids := self.plain.encode(text[:size]).ids) <= 2 * self.max_tokens and size < len(text):
+            size *= 2
+        return ids
+
+    def render(self, images: int, reply: list[dict[str, Any]]) -> str:
+        asked = {"role": "user", "content": [*[{"type": "image"}] * images, {"type": "text", "text": SLOT}]}
+        text = self.processor.apply_chat_template([asked, *reply], tokenize=False, add_generation_prompt=not reply)
+        return self.family.mark_images(text)
+
+    def split(self, template: str) -> list[str]:
+        """Control tokens, and the stretches of text between them."""
+        return [piece for piece in re.split(f"({'|'.join(map(re.escape, self.control))})", template) if piece]
+
+    def read_template(self, name: str) -> tuple[str, int]:
+        """How the template writes an answer, which stands as SLOT, and the token with which it ends the turn."""
+        with blaming(f"{name}: its chat template cannot be used for a question about an image"):
+            answered = self.render(0, [{"role": "assistant", "content": [{"type": "text", "text": SLOT}]}])
+            answer_form, end_of_turn, *_ = self.split(answered.removeprefix(self.render(0, [])))
+            asked = self.split(self.render(1, []))
+        if answer_form.strip() != SLOT:
+            raise UserError(f"{name}: its chat template puts more than the answer in a reply; use an Instruct model")
+        if [self.control.get(piece) for piece in asked].count(self.image_token) != 1:
+            raise UserError(f"{name}: its chat template has no place for an image; copy the original model's over it")
+        return answer_form, self.control[end_of_turn]
+
     def text(self, tokens: list[int]) -> str:
         """A generated reply as it stands. In text mode it starts at the marker that the prompt ended with."""
         text = self.processor.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -241,6 +247,13 @@ class Prompter:
 
     def save(self, folder: Path) -> None:
         self.processor.save_pretrained(folder)
+
+
+def without_control_tokens(full: Tokenizer) -> Tokenizer:
+    """The same tokenizer, but a question that spells a control token stays text."""
+    plain = Tokenizer(full.model)
+    plain.normalizer, plain.pre_tokenizer = full.normalizer, full.pre_tokenizer
+    return plain
 
 
 def pad(rows: Sequence[Sequence[int] | np.ndarray]) -> tuple[Tensor, Tensor]:

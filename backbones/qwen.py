@@ -17,7 +17,7 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import apply_rotary_pos_
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from backbones.family import AS_BYTES, Family, Parts
-from common.images import Grid, Size
+from corpus.images import Grid, Size
 
 
 class Qwen25VL(Family):

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from common.console import UserError
 from common.files import cache_folder, code_digest, replacing
-from common.images import Grid
+from corpus.images import Grid
 
 LIMIT, DEFAULT_GB = "REGULAR_CACHE_GB", 10  # the environment variable that sets the most that the folder holds
 CPU = torch.backends.cpu.get_cpu_capability()
-ENCODING_CODE = ("common/images.py", *(f"backbones/{name}.py" for name in ("backbone", "famil*", "qwen", "tower")))
+ENCODING_CODE = ("corpus/images.py", *(f"backbones/{name}.py" for name in ("backbone", "famil*", "qwen", "tower")))
 
 
 def limit_in_bytes() -> float:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from backbones.family import Family
 from backbones.token_cache import TokenCache
-from common.images import Grid
+from corpus.images import Grid
 
 
 class Pixels(NamedTuple):

@@ -1,1 +1,1 @@
-"""What several commands share: errors, files, images, examples, the machine, and our variants of the method."""
+"""Plumbing that knows nothing of the paper: errors, files, records, the hub, the machine and worker processes."""

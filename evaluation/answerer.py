@@ -9,9 +9,9 @@ from typing import NamedTuple
 from ask import Reply, replies_of
 from backbones.prompt import Batch, Prompter, Tokens
 from common.console import UserError, progress
-from common.examples import Example
-from common.images import MAX_IMAGES, Grid, ImageFile, Size, inspect_images
 from common.workers import prefetch
+from corpus.examples import Example
+from corpus.images import MAX_IMAGES, Grid, ImageFile, Size, inspect_images
 from model import ReGuLaR
 from runs import SavedModel
 

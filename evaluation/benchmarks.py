@@ -19,12 +19,12 @@ from typing import Any, NamedTuple
 
 from common import hub
 from common.console import UserError, progress
-from common.corpus import Corpus, numbered_examples
-from common.examples import BY_LETTER, Parser, text_of, with_options
 from common.files import cache_folder, replacing
-from common.photos import Album, photo_of_each
 from common.records import Row, image_names, items, json_dict, json_lines, json_rows, parquet, table
-from data import parse_example, read_examples
+from corpus.corpus import Corpus, numbered_examples
+from corpus.examples import BY_LETTER, Parser, text_of, with_options
+from corpus.photos import Album, photo_of_each
+from data import parse_example
 from evaluation.answerer import Question
 from evaluation.matching import normalize
 from evaluation.replies import options_in, read_choice
@@ -223,7 +223,7 @@ def parser_of(path: Path) -> Parser:
 
 
 def examples(path: Path, images: bool, limit: int | None = None) -> list[Question]:
-    corpus = read_examples(path, parser_of(path)) if images else None  # with boxes checked against their images
+    corpus = Corpus(path, parser_of(path)) if images else None  # with boxes checked against their images
     listed, questions = list(islice(numbered_examples(path, parser_of(path)), limit)), []
     units = photo_of_each([[*e.images[:1], *(f"photo {photo}" for photo in e.photos)] for _, e in listed])
     for i, ((line, e), unit) in enumerate(zip(listed, units, strict=True)):

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from common.console import UserError, progress
-from common.images import inspect_images, stack
-from common.photos import UNKNOWN, Seen, look_alikes, signatures
+from corpus.images import inspect_images, stack
+from corpus.photos import UNKNOWN, Seen, look_alikes, signatures
 from evaluation.answerer import Question
 from saving.run import Run
 

@@ -28,8 +28,8 @@ from evaluation.interventions import NEED_OWN_STEPS, Condition, Latents, find_do
 from evaluation.scores import Record, grounding, judge, key_of, triplets_found, truth_of
 from model import ReGuLaR
 
-ANSWERING_CODE = ["model.py", "regformer.py", "data.py", "runs.py", "ask.py", "eval.py"]
-ANSWERING_CODE += ["backbones/*.py", "common/*.py", "saving/*.py", "evaluation/*.py"]
+ANSWERING_CODE = ["model.py", "regformer.py", "data.py", "variants.py", "runs.py", "ask.py", "eval.py"]
+ANSWERING_CODE += ["backbones/*.py", "common/*.py", "corpus/*.py", "saving/*.py", "evaluation/*.py"]
 Records = dict[str, Record]  # by the question's key
 
 

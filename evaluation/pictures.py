@@ -20,8 +20,8 @@ from ask import Images, LatentSteps, Reply, ask_one, open_images, read_steps
 from backbones.prompt import Prompter
 from common.console import UserError
 from common.files import PROBES, save_picture
-from common.images import Grid, open_image
 from config import MAX_NEW_TOKENS
+from corpus.images import Grid, open_image
 from evaluation.answerer import Answerer, Prompt
 from evaluation.interventions import Condition
 from evaluation.loop import can_probe

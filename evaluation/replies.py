@@ -9,7 +9,7 @@ import string
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from common.words import phrases_in
+from corpus.words import phrases_in
 from evaluation.matching import ARTICLES, normalize, pieces_of, plain_characters, same_answer
 
 MARKS = (

@@ -15,9 +15,9 @@ import numpy as np
 from scipy.stats import t as student
 
 from common.console import UserError
-from common.examples import Example
-from common.images import Grid, Size
 from common.records import Row, json_records
+from corpus.examples import Example
+from corpus.images import Grid, Size
 from data import box_tokens
 from evaluation.answerer import Question
 from evaluation.benchmarks import Benchmark, answer_key_note

@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from common.console import progress, run_command
-from common.corpus import Corpus
 from common.files import writing
 from common.machine import choose_machine
 from config import add_machine_flags
+from corpus.corpus import Corpus
 from data import read_examples
 from evaluation.answerer import Answerer, Question
 from runs import SavedModel

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from backbones.weights import save_weights
 from common.console import UserError, run_command
 from common.files import new_folder, without_folder
-from common.images import stack
-from common.photos import Seen
+from corpus.images import stack
+from corpus.photos import Seen
 from runs import SavedModel
 from saving.model_files import ADAPTER
 

@@ -10,25 +10,36 @@ from pathlib import Path
 
 from common import hub
 from common.console import UserError
-from common.corpus import Corpus
-from common.examples import FIELDS, Example, Parser, example_of, record_of
-from common.photos import UNKNOWN, Seen, photos_of
 from common.records import json_lines, read_record
-from common.words import Spelling
-from data import find_targets, parse_example
+from corpus.corpus import Corpus
+from corpus.examples import FIELDS, Example, Object, Parser, Triplet, example_of, record_of
+from corpus.photos import UNKNOWN, Seen, photos_of
+from corpus.words import Spelling, named
+from data import NOT_THINGS, parse_example, touching
+from variants import narrow_targets
 
 FEW_PLURALS = frozenset({"person", "man", "woman", "child", "foot"})
+
+
+def targets_as_spelled(
+    spelling: Spelling, objects: dict[str, Object], relations: list[Triplet], question: str, answer: str
+) -> list[Triplet]:
+    """`data.find_targets`, with an earlier release's idea of a word."""
+    names = {thing.name for thing in objects.values()} - NOT_THINGS
+    mentioned = named(names, question, spelling) | named(names, answer, spelling)
+    anchors = {id for id, thing in objects.items() if thing.name in mentioned}
+    return narrow_targets(touching(relations, anchors), objects, relations, anchors, question, answer, spelling)
 
 
 def parse_format_1(line: bytes) -> Example:
     """It ignored every other field, and took a word to be any run of letters, digits and underscores."""
     known = {key: value for key, value in record_of(line).items() if key in (*FIELDS, "kind", "photos")}
     known["relations"] = known.get("relations") or []
-    return example_of(known, partial(find_targets, spelling=Spelling(r"\w+", FEW_PLURALS)))
+    return example_of(known, partial(targets_as_spelled, Spelling(r"\w+", FEW_PLURALS)))
 
 
 def parse_format_2_or_3(line: bytes) -> Example:
-    return parse_example(line, Spelling(irregular=FEW_PLURALS))
+    return example_of(record_of(line), partial(targets_as_spelled, Spelling(irregular=FEW_PLURALS)))
 
 
 def parser_for(folder: Path) -> Parser:

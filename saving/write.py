@@ -16,7 +16,6 @@ from backbones.weights import save_weights
 from common.console import UserError
 from common.files import ROOT, lock, numbered, sync
 from common.machine import is_sharded, on_first_rank
-from common.variants import OTHER_HEADS
 from config import IMAGE_SETTINGS, Config
 from saving.card import card
 from saving.feedback import FEEDBACK, can_be_exported, feedback_source, fingerprint
@@ -32,6 +31,7 @@ from saving.model_files import (
 )
 from saving.run import Run, read_relations
 from saving.snapshot import Snapshot, take_snapshot
+from variants import OTHER_HEADS
 
 if TYPE_CHECKING:
     from model import ReGuLaR
@@ -67,7 +67,7 @@ def write_to_new_folder(model: "ReGuLaR", snapshot: Snapshot, folder: Path) -> N
         run = write_model(model, snapshot, record_of(model, partial))
         if hold_the_same_model(partial, folder):
             return
-        free = next(path for path in numbered(folder) if not (path.is_file() or any(path.glob("[!.]*"))))
+        free = next(path for path in numbered(folder) if not (path.is_file() or names_in(path)))
         free.mkdir(exist_ok=True)
         (partial / "run.json").unlink()  # it comes last, and says that the model is complete
         for file in list(partial.iterdir()):
@@ -77,13 +77,18 @@ def write_to_new_folder(model: "ReGuLaR", snapshot: Snapshot, folder: Path) -> N
         raise UserError(f"{folder}: is in use and was left as it is, so the model was saved to {free}")
 
 
+def names_in(folder: Path) -> set[str]:
+    """Without what a fresh volume or a new repository holds."""
+    return {path.name for path in folder.glob("[!.]*")} - {"lost+found"}
+
+
 def hold_the_same_model(new: Path, folder: Path) -> bool:
     def same_weights(name: str) -> bool:
         ours, theirs = load_file(new / name), load_file(folder / name)
         return ours.keys() == theirs.keys() and all(ours[key].equal(theirs[key]) for key in ours)
 
     return (
-        {path.name for path in new.iterdir()} == {path.name for path in folder.glob("[!.]*")}
+        names_in(new) == names_in(folder)
         and (saved_settings(new), read_relations(new)) == (saved_settings(folder), read_relations(folder))
         and all(same_weights(path.name) for path in new.glob("*.safetensors"))
     )

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, combinations, islice, permutations, zip_longest
 from typing import Any, NamedTuple
 
-from common.examples import LOOK_HERE, Object, Triplet
+from corpus.examples import LOOK_HERE, Object, Triplet
 from sources.scene import SAME_BOX, Scene, area, overlap
 from sources.templates import UNCOUNTED, alike, fits, indefinite, plural, refer, verb
 

@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from common.console import progress
-from common.examples import HAS_ATTRIBUTE, Object, Triplet, objects_in
 from common.records import json_list
+from corpus.examples import HAS_ATTRIBUTE, Object, Triplet, objects_in
 from sources.scene import Asked, Drop, Job, Scene, clip, size_of
 
 DOWNLOAD = "https://cs.stanford.edu/people/jcjohns/clevr/"

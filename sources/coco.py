@@ -13,8 +13,8 @@ from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from common.console import UserError, progress
-from common.examples import Object, objects_in
 from common.records import Row, json_rows
+from corpus.examples import Object, objects_in
 from sources.boxes import Photo, write_questions
 from sources.scene import (
     OUTSIDE,

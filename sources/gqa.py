@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from common.console import progress
-from common.examples import HAS_ATTRIBUTE, Object, Triplet
 from common.records import json_dict
+from corpus.examples import HAS_ATTRIBUTE, Object, Triplet
 from data import find_anchors, find_targets
 from sources.scene import Asked, Drop, Job, Scene, clip, edges, size_of
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.examples import list_of, text_of
 from common.records import IMAGE_FIELDS, Row, image_names, json_records
+from corpus.examples import list_of, text_of
 from sources.scene import TOO_LONG, Asked, Drop, Job, Scene, measure, path_in, photo_ids
 
 DOWNLOAD = "https://huggingface.co/datasets/liuhaotian/LLaVA-Instruct-150K"

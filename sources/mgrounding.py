@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from common.examples import HAS_ATTRIBUTE, Object
 from common.records import json_list
+from corpus.examples import HAS_ATTRIBUTE, Object
 from sources.scene import Asked, Drop, Job, Scene, clip, size_of
 
 DOWNLOAD = "https://huggingface.co/datasets/Michael4933/MGrounding-630k"

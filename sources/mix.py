@@ -21,12 +21,12 @@ from typing import IO, Any
 import numpy as np
 
 from common.console import UserError, progress
-from common.corpus import read_lines, report
-from common.examples import with_options
 from common.files import writing
-from common.images import inspect_images, open_image, stack, thumbnail
-from common.photos import Album, groups_of, hold_out, look_alikes, photo_of_each, signatures
 from common.records import items, json_dict, parquet, table
+from corpus.corpus import read_lines, report
+from corpus.examples import with_options
+from corpus.images import inspect_images, open_image, stack, thumbnail
+from corpus.photos import Album, groups_of, hold_out, look_alikes, photo_of_each, signatures
 from data import parse_example
 from sources.scene import BRIEFLY, tidy_relation
 

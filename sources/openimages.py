@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from common.console import UserError, progress
-from common.examples import Object
-from common.images import Size
 from common.records import cells
+from corpus.examples import Object
+from corpus.images import Size
 from sources.scene import SAME_BOX, Job, Scene, clip, edges, overlap, size_of, tidy_name, tidy_relation
 from sources.templates import PEOPLE, fair_questions
 

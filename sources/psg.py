@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from common.examples import Object
 from common.records import json_list
+from corpus.examples import Object
 from sources.scene import Drop, Job, Scene, clip, edges, size_of, tidy_relation
 
 DOWNLOAD = "https://github.com/Jingkang50/OpenPSG"

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from common.console import UserError
-from common.examples import Object, Triplet
-from common.images import QUARTER_TURNS, as_shown, open_image, stored_image, turn_of
 from common.records import Row
+from corpus.examples import Object, Triplet
+from corpus.images import QUARTER_TURNS, as_shown, open_image, stored_image, turn_of
 
 BRIEFLY = "Answer with a single word or phrase."
 OUTSIDE = "a box that is empty or mostly outside its image"

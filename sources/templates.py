@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from functools import cache
 
-from common.examples import HAS_ATTRIBUTE, Triplet, objects_in
-from common.images import Size
-from common.words import IRREGULAR_PLURALS, named, stems
+from corpus.examples import HAS_ATTRIBUTE, Triplet, objects_in
+from corpus.images import Size
+from corpus.words import IRREGULAR_PLURALS, named, stems
 from sources.scene import PER_SCENE, Asked, Drop, Scene, area, measure, tidy_relation
 
 # The little English that this needs

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from common.examples import LOOK_HERE, Object, list_of
 from common.records import Row, json_records
+from corpus.examples import LOOK_HERE, Object, list_of
 from sources.scene import OUTSIDE, Asked, Drop, Job, Scene, clip, in_pixels, path_in, photo_ids, size_of, stated_size
 
 DOWNLOAD = "https://huggingface.co/datasets/deepcs233/Visual-CoT"

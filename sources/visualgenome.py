@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from common.console import progress
-from common.examples import Object
 from common.records import json_list
+from corpus.examples import Object
 from data import find_anchors, find_targets
 from sources.scene import Asked, Drop, Job, Scene, clip, edges, size_of, tidy_name, tidy_relation
 

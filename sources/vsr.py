@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from common.console import UserError, progress
-from common.examples import Object
 from common.records import json_lines, json_list, lines
+from corpus.examples import Object
 from sources.scene import Asked, Drop, Job, Scene, clip, size_of, tidy_relation
 
 DOWNLOAD = "https://github.com/cambridgeltl/visual-spatial-reasoning and https://cocodataset.org"

@@ -21,11 +21,11 @@ from typing import Any
 import openai
 
 from common.console import UserError
-from common.examples import HAS_ATTRIBUTE, Triplet, objects_in
 from common.files import drop_torn_line
-from common.images import open_image
 from common.records import json_lines
-from common.words import named, stems
+from corpus.examples import HAS_ATTRIBUTE, Triplet, objects_in
+from corpus.images import open_image
+from corpus.words import named, stems
 from sources.scene import Asked, Drop, Job, Scene
 from sources.templates import fits, overlaps
 

@@ -26,10 +26,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import train
 from backbones.prompt import Prompter
-from common.examples import HAS_ATTRIBUTE
-from common.photos import Seen, held_out_examples
-from common.variants import OTHER_ASSIGNMENTS
 from config import flag, make_config
+from corpus.examples import HAS_ATTRIBUTE
+from corpus.photos import Seen, held_out_examples
 from data import collate, read_examples, sample_targets
 from model import ReGuLaR
 from saving.pretrained import Pretrained
@@ -37,6 +36,7 @@ from tests.launching import ROOT, call, warm_up
 from toy import pretrain
 from training.loader import Loader
 from training.log import SPEED
+from variants import OTHER_ASSIGNMENTS
 
 RELATIONS = [HAS_ATTRIBUTE, "on", "under"]
 COLORS = ["red", "green", "blue", "yellow", "purple", "black"]

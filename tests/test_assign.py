@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections import Counter
+from dataclasses import astuple
 
 import numpy as np
 import pytest
@@ -13,13 +14,13 @@ import infer
 import runs
 import train
 from common.console import UserError
-from common.variants import as_a_chain, cheapest, in_order, match
 from config import PRESETS, make_config
 from losses import NO_TARGET, attention_loss, relation_loss
 from tests.fixtures import calls_of, make_loader, make_model, tiny_flags
 from tests.launching import (
     call,
 )
+from variants import as_a_chain, cheapest, draw_latent_steps, in_order, match_targets
 
 
 def test_ordered_goes_through_the_targets_and_starts_over():
@@ -51,16 +52,18 @@ def test_matched_targets_have_the_least_loss(qwen, examples):
     def loss(beta_s, beta_o, y):
         return 2 * relation_loss(facts.log_p, y) + 0.5 * attention_loss(*facts[:2], beta_s, beta_o)
 
-    ours = loss(*match(facts, micro.targets, {"rel": 2, "attn": 0.5}))
+    ours = loss(*astuple(match_targets(facts, micro.targets, {"rel": 2, "attn": 0.5})))
     for b, K in enumerate((micro.targets.y != NO_TARGET).sum(-1).tolist()):
-        tried = [loss(*(t[:, list(picks)] for t in micro.targets))[b] for picks in fair_assignments(2, max(K, 1))]
+        tried = [
+            loss(*(t[:, list(picks)] for t in astuple(micro.targets)))[b] for picks in fair_assignments(2, max(K, 1))
+        ]
         torch.testing.assert_close(ours[b], min(tried))
 
 
 def test_t_is_drawn_from_the_seed_and_the_step_alone(qwen, examples):
     def drawn(**settings):
         loader = make_loader(qwen, examples, vary_latent_steps=True, **settings)
-        return [loader.latent_steps_of(step) for step in range(1, 200)]
+        return [draw_latent_steps(loader.config, step) for step in range(1, 200)]
 
     assert drawn() == drawn(batch_size=3, latent_steps=2) != drawn(seed=1)
     assert (min(drawn()), Counter(drawn()).most_common(1)[0][0], max(drawn())) == (1, 4, 16)
@@ -71,7 +74,7 @@ def test_training_takes_the_drawn_t_but_validation_and_answering_do_not(qwen, ex
     with calls_of("ReGuLaR") as calls:
         call(train, *flags)
     taken = [output.z.shape[1] for _, output in calls]
-    drawn = list(map(make_loader(qwen, examples, vary_latent_steps=True).latent_steps_of, range(1, 7)))
+    drawn = [draw_latent_steps(make_config({"vary_latent_steps": True}), step) for step in range(1, 7)]
     assert taken == [*drawn, 7] and len(set(drawn)) > 2 and runs.load(str(tmp_path))[0].T == 7
 
 

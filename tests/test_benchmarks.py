@@ -15,10 +15,10 @@ import pytest
 from PIL import Image
 
 import eval as evaluate
-from common import images
 from common.console import UserError
-from common.images import stack
-from common.photos import Seen
+from corpus import images
+from corpus.images import stack
+from corpus.photos import Seen
 from evaluation import benchmarks
 from evaluation.scores import share
 from tests.fixtures import SHARED, needs_samples, photo, read_lines, write_lines

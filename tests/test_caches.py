@@ -196,7 +196,7 @@ def test_only_new_and_changed_images_are_decoded_again(folder, tmp_path, opened,
         return read_examples(file) and len(opened)
 
     assert [decoded(), decoded()] == [8, 0]
-    for name, edit in (("data.py", "NEW = 1"), ("common/images.py", "# a comment")):
+    for name, edit in (("data.py", "NEW = 1"), ("corpus/images.py", "# a comment")):
         (code / name).write_text(f"{(code / name).read_text()}\n{edit}\n")
         assert decoded() == 0
     write_lines(file, read_lines(file)[::-1])

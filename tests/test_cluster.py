@@ -16,6 +16,7 @@ import pytest
 import torch
 from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 from PIL import Image
+from training.export import export_saved
 from transformers import AutoModelForImageTextToText
 
 import runs
@@ -45,7 +46,6 @@ from tests.launching import (
     wait_for_step,
     wait_until,
 )
-from training.export import export_saved
 
 
 def assert_same_run(ours, theirs):

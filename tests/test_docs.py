@@ -123,8 +123,10 @@ def test_the_tour_runs_as_printed(tmp_path, monkeypatch, capsys):
         assert re.sub(number, "", out) == re.sub(number, "", printed)
         ours, theirs = ([float(found) for found in re.findall(number, lines)] for lines in (out, printed))
         assert ours == pytest.approx(theirs, abs=0.05)
-    assert names["targets"].beta_s[0, 0, names["maps"]["subject, after"].argmax()] > 0
-    assert names["targets"].beta_o[0, 0, names["maps"]["object, after"].argmax()] > 0
+    facts, targets = names["facts"], names["targets"]
+    assert facts.log_p.argmax(-1).equal(targets.y) and len(targets.y.unique()) == 3
+    for log_alpha, beta in ((facts.log_alpha_s, targets.beta_s), (facts.log_alpha_o, targets.beta_o)):
+        assert beta.gather(-1, log_alpha.argmax(-1, keepdim=True)).all()
     assert (tmp_path / "out/tour/alpha.png").exists()
 
 

@@ -22,7 +22,7 @@ import train
 from ask import ask_one, read_steps
 from backbones.decoder import Decoder
 from common.console import UserError
-from common.examples import Example, Object
+from corpus.examples import Example, Object
 from evaluation.answerer import Question, make_prompts
 from evaluation.benchmarks import read
 from evaluation.interventions import INTERVENTIONS, Condition, Latents, find_donors

@@ -12,8 +12,8 @@ from PIL import Image
 from ask import open_images
 from backbones.prompt import Prompter
 from common.console import UserError
-from common.images import open_image, stored_image
-from common.words import named
+from corpus.images import open_image, stored_image
+from corpus.words import named
 from data import parse_example, read_examples
 from sources.templates import plural
 from tests.fixtures import photo, split, write_lines

@@ -8,6 +8,10 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from ablate import STUDIED_CODE
+from backbones.token_cache import ENCODING_CODE
+from corpus.corpus import PARSING_CODE
+from evaluation.loop import ANSWERING_CODE
 from tests.fixtures import edited_code, metrics_of, tiny_flags
 from tests.launching import ROOT, finish, fork, start_process
 
@@ -16,7 +20,9 @@ ORDER = [
     {"regformer"},
     {"losses"},
     {"common"},
+    {"corpus"},
     {"backbones", "config"},
+    {"variants"},
     {"data"},
     {"saving"},
     {"model"},
@@ -48,6 +54,12 @@ def test_imports_run_one_way():
         home = Path(path.relative_to(ROOT).parts[0]).stem
         for name in (imports_of(path) & LEVEL.keys()) - {home}:
             assert LEVEL[name] < LEVEL[home], f"{path} imports {name}"
+
+
+def test_every_file_that_a_cache_goes_by_exists():
+    """After a move, a pattern that matched nothing would let old results outlive a change of the code."""
+    for pattern in (*STUDIED_CODE, *ENCODING_CODE, *PARSING_CODE, *ANSWERING_CODE):
+        assert any(ROOT.glob(pattern)), pattern
 
 
 def test_every_package_that_is_imported_is_required():

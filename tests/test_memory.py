@@ -7,7 +7,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from backbones.decoder import KEPT_COPIES
-from common.examples import Example
+from corpus.examples import Example
 from data import collate
 from tests.fixtures import make_loader, make_model
 

@@ -16,8 +16,8 @@ from PIL import Image
 
 import prepare
 from common.console import UserError
-from common.images import open_image, stack, thumbnail
-from common.photos import ALIKE, SAME_COLOUR, Album, photo_of_each, signatures
+from corpus.images import open_image, stack, thumbnail
+from corpus.photos import ALIKE, SAME_COLOUR, Album, photo_of_each, signatures
 from data import read_examples
 from evaluation.benchmarks import BENCHMARKS
 from sources.mix import make_multiple_choice, quotas, wrong_options

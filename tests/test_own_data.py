@@ -13,7 +13,7 @@ import prepare
 import train
 from backbones.prompt import Prompter
 from common.console import UserError
-from common.photos import Seen, held_out_examples
+from corpus.photos import Seen, held_out_examples
 from data import read_examples
 from sources import llava
 from sources.scene import BRIEFLY, MAX_TEXT_BYTES, photo_ids

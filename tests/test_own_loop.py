@@ -13,7 +13,7 @@ import runs
 import train
 from ask import ask_one, read_steps
 from common.console import UserError
-from common.examples import Example, Object
+from corpus.examples import Example, Object
 from data import collate, read_examples, relations_of
 from losses import example_losses
 from model import ReGuLaR

@@ -9,13 +9,13 @@ import train
 from backbones.backbone import Backbone
 from backbones.weights import load_stock
 from common.console import UserError
-from common.variants import SimilarityReGFormer
 from model import ReGuLaR
 from test_regular import question_batch, stock_inputs
 from tests.fixtures import make_loader, make_model, tiny_flags
 from tests.launching import (
     call,
 )
+from variants import SimilarityReGFormer
 
 
 @pytest.mark.parametrize("d_r", [8, 16])

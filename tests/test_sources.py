@@ -11,9 +11,9 @@ from PIL import Image
 import prepare
 import train
 from common.console import UserError
-from common.corpus import numbered_examples
-from common.examples import HAS_ATTRIBUTE, Object
 from common.records import json_dict, json_list
+from corpus.corpus import numbered_examples
+from corpus.examples import HAS_ATTRIBUTE, Object
 from data import find_anchors, parse_example, read_examples
 from prepare import SOURCES
 from sources import clevr, gqa, psg

@@ -16,7 +16,7 @@ import runs
 import train
 from ask import ask_one
 from common.console import UserError
-from common.photos import Seen
+from corpus.photos import Seen
 from data import read_examples
 from experiments import own_replies, pack_starter
 from sources.scene import BRIEFLY

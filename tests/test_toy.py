@@ -25,6 +25,7 @@ from experiments import demo
 from tests.fixtures import make_loader, tiny_flags
 from tests.launching import ROOT, call
 from toy import pretrain, scenes
+from variants import draw_latent_steps
 
 STEP_OF = {"left of": (0, -1), "right of": (0, 1), "above": (-1, 0), "below": (1, 0)}
 
@@ -105,7 +106,7 @@ def test_prepare_draws_a_trail_of_the_length_asked_for(tmp_path, capsys, hops):
 
 def test_extra_latent_steps_lengthen_half_of_the_optimiser_steps(qwen, examples):
     loader = make_loader(qwen, examples, latent_steps=10, extra_latent_steps=6)
-    drawn = Counter(loader.latent_steps_of(step) for step in range(1, 1001))
+    drawn = Counter(draw_latent_steps(loader.config, step) for step in range(1, 1001))
     assert set(drawn) == set(range(10, 17)) == set(loader.config.trained_latent_steps) and 450 < drawn[10] < 550
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 import prepare
 from common.console import UserError
-from common.examples import Object
+from corpus.examples import Object
 from sources.scene import Drop, Scene
 from sources.writer import check
 from tests.fixtures import read_lines

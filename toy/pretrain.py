@@ -22,7 +22,7 @@ from torch import Tensor
 from backbones.backbone import Backbone
 from backbones.prompt import Prompter, pad
 from common.console import progress
-from common.examples import HAS_ATTRIBUTE
+from corpus.examples import HAS_ATTRIBUTE
 from saving.model_files import write_whole
 from toy.scenes import CELLS, COLORS, GRID, MOVES, NAMES, RELATIONS, SHAPES, Scene, draw_scene, make_scene, question
 

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 from PIL import Image, ImageDraw
 
 from common.console import progress
-from common.examples import HAS_ATTRIBUTE
 from common.files import replacing
+from corpus.examples import HAS_ATTRIBUTE
 
 GRID, CELL = 5, 28  # cells a side, and pixels a cell
 CELLS = range(GRID * GRID)  # row by row

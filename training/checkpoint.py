@@ -25,9 +25,9 @@ from tqdm import tqdm
 
 from backbones.weights import save_weights
 from common.console import UserError
-from common.corpus import Corpus
 from common.files import new_folder, partial_path, remove_partials, write_json
 from common.machine import is_first_rank, on_first_rank, rank_count, wait_for_all
+from corpus.corpus import Corpus
 from saving.feedback import check_rule
 from saving.identity import KEPT
 from saving.run import Run

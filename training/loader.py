@@ -6,7 +6,6 @@ no saved random state, and the number of ranks changes nothing that the optimise
 
 import bisect
 import math
-import random
 from collections.abc import Callable, Generator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -14,11 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from backbones.prompt import Batch, Prompter
-from common.corpus import Corpus
 from common.machine import rank_count, this_rank
 from common.workers import prefetch
-from config import DRAWN_LATENT_STEPS, Config
+from config import Config
+from corpus.corpus import Corpus
 from losses import Targets
+from variants import draw_latent_steps
 
 
 class MicroBatch(NamedTuple):
@@ -61,17 +61,9 @@ class Loader:
         drawn = (divmod(n, count) for n in range((step - 1) * size, step * size))
         return [self.train[shuffled(count, self.config.seed, epoch)[i]] for epoch, i in drawn]
 
-    def latent_steps_of(self, step: int) -> int:
-        config, rng = self.config, random.Random(f"latent steps {self.config.seed} {step}")
-        if config.vary_latent_steps:
-            return rng.choice(DRAWN_LATENT_STEPS)
-        if config.extra_latent_steps and rng.random() < 0.5:
-            return config.latent_steps + rng.randint(1, config.extra_latent_steps)
-        return config.latent_steps
-
     def training_batch(self, step: int) -> list[MicroBatch]:
         seed = f"{self.config.seed} {step - 1}"
-        return self.micro_batches(self.examples_of(step), self.latent_steps_of(step), seed)
+        return self.micro_batches(self.examples_of(step), draw_latent_steps(self.config, step), seed)
 
     def validation_batch(self, first: int) -> list[MicroBatch]:
         indices = self.held_out[first : first + self.config.batch_size]

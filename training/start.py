@@ -18,13 +18,12 @@ import torch
 from backbones.checks import check_tower
 from backbones.prompt import Prompter
 from common.console import UserError
-from common.corpus import Corpus
 from common.files import PARTIALS, lock, numbered, remove, replacing, save_picture
 from common.machine import all_gather, choose_machine, is_first_rank, on_first_rank, wait_for_all
-from common.photos import Seen, held_out_examples, photos_of
-from common.sheet import COLUMNS, ROWS, draw_examples
 from config import FREE_ON_RESUME, TOY, Config, check, flag, given_settings, make_config
-from data import read_examples
+from corpus.corpus import Corpus
+from corpus.photos import Seen, held_out_examples, photos_of
+from corpus.sheet import COLUMNS, ROWS, draw_examples
 from model import ReGuLaR
 from runs import RUNS, latest_unfinished
 from saving import older_formats
@@ -84,7 +83,7 @@ def run_to_resume(out: str | None, given: dict[str, Any], keep_settings: bool) -
     check(run.config)
     if run.finished:  # a job goes on to score it, so it must be what these flags would train today
         if "data" in given:
-            check_same_data(run, read_examples(data_file(run.config, run.folder), older_formats.parser_for(run.folder)))
+            check_same_data(run, read_data(run.config, run.folder))
         if "model" in given:
             check_same_model(run)
         print(f"{run.folder} has already finished", file=sys.stderr)
@@ -135,8 +134,9 @@ TOY_EXAMPLES, TOY_MODEL = TOY_INPUTS / "examples.jsonl", TOY_INPUTS / "model"
 TEMPLATE_TOKENS = 512  # more than any chat template and our markers take
 
 
-def data_file(config: Config, folder: Path) -> Path:
-    return folder / TOY_EXAMPLES if config.data == TOY else Path(config.data)
+def read_data(config: Config, folder: Path) -> Corpus:
+    """As `data.read_examples`, except that a run which an earlier release began keeps that release's targets."""
+    return Corpus(folder / TOY_EXAMPLES if config.data == TOY else config.data, older_formats.parser_for(folder))
 
 
 def make_toy_inputs(folder: Path, config: Config) -> None:

@@ -16,8 +16,8 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from common.console import UserError
-from common.corpus import Corpus
-from common.images import SIDE, stack
+from corpus.corpus import Corpus
+from corpus.images import SIDE, stack
 
 GREY = np.array([0.299, 0.587, 0.114], np.float32)  # the weights of red, green and blue
 ALIKE = 0.97  # the correlation of two grey thumbnails from which they look alike

@@ -11,10 +11,10 @@ import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 
 from common.console import UserError, progress
-from common.corpus import numbered_examples
-from common.examples import HAS_ATTRIBUTE, Example, Parser, objects_in
 from common.files import check_picture, save_picture
-from common.images import open_image
+from corpus.corpus import numbered_examples
+from corpus.examples import HAS_ATTRIBUTE, Example, Parser, objects_in
+from corpus.images import open_image
 
 COLUMNS, ROWS, CELL = 4, 3, 432  # examples, and the pixels a side of each
 IMAGE_HEIGHT, MARGIN = 260, 10

@@ -17,14 +17,14 @@ import numpy as np
 import PIL
 
 from common.console import UserError, progress
-from common.examples import Example, Parser
 from common.files import cache_folder, code_digest, digest, replacing, stamp
-from common.images import ImageFile, inspect_images, stack
 from common.records import MAX_LINE_BYTES
+from corpus.examples import Example, Parser
+from corpus.images import ImageFile, inspect_images, stack
 
 CONVERT = "COCO boxes, Visual CoT and conversations have to be converted first: see `python prepare.py --help`"
-PARSING_CODE = ["data.py", "saving/older_formats.py"]
-PARSING_CODE += ["common/corpus.py", "common/examples.py", "common/records.py", "common/words.py"]
+PARSING_CODE = ["data.py", "variants.py", "saving/older_formats.py"]
+PARSING_CODE += ["corpus/corpus.py", "corpus/examples.py", "common/records.py", "corpus/words.py"]
 MAX_REPORTED = 10  # bad lines
 
 
@@ -140,7 +140,7 @@ def write_index(index: Index, cached: Path) -> None:
 
 
 def decoder() -> str:
-    return f"{code_digest('common/images.py')} {PIL.__version__}"
+    return f"{code_digest('corpus/images.py')} {PIL.__version__}"
 
 
 def check(path: Path, parse: Parser, earlier: Index) -> Index:

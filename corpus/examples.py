@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from common.console import UserError
-from common.images import MAX_IMAGES, ImageFile, inspect_image
 from common.records import parse_json
+from corpus.images import MAX_IMAGES, ImageFile, inspect_image
 
 HAS_ATTRIBUTE = "has attribute"
 LOOK_HERE = "look here"  # (id, LOOK_HERE, the same id): a box to look at, with no fact about it

@@ -1,19 +1,66 @@
-"""Our variants of the method. None is in the paper, and none is on by default.
+"""All in which our method departs from the paper's. Only the narrower targets are on by default.
 
 Shapes: B examples, T latent steps, K targets of an example, n visual tokens, d the backbone's width, d_r the head's.
 """
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.examples import Triplet
+from config import DRAWN_LATENT_STEPS, Config
+from corpus.examples import HAS_ATTRIBUTE, Object, Triplet
+from corpus.words import SPELLING, Spelling, named
 from losses import NO_TARGET, Targets, kl
 from regformer import Facts, ReGFormer
+
+# Narrower targets. The paper teaches every relation that touches an anchor, but most of those have nothing to do with
+# the question. `prepare.py SOURCE --targets all` keeps them.
+
+
+def narrow_targets(
+    edges: list[Triplet],
+    objects: dict[str, Object],
+    relations: Sequence[Triplet],
+    anchors: Collection[str],
+    question: str,
+    answer: str,
+    spelling: Spelling = SPELLING,
+) -> list[Triplet]:
+    """Of the edges that touch an anchor, and the anchors' attributes, those that the text names; or else the edges."""
+    targets = []
+    for relation in sorted(named({r for _, r, _ in edges}, question, spelling, verbs=True)):
+        targets += between_anchors([(s, r, o) for s, r, o in edges if r == relation], anchors)
+
+    attributes = [(id, HAS_ATTRIBUTE, a) for id, thing in objects.items() for a in thing.attributes if id in anchors]
+    attributes += [(s, r, a) for s, r, a in relations if r == HAS_ATTRIBUTE and s in anchors]
+    values = {a for _, _, a in attributes}
+    mentioned = named(values, question, spelling) | named(values, answer, spelling)
+    targets += [(s, r, a) for s, r, a in attributes if a in mentioned]
+
+    return list(dict.fromkeys(targets or between_anchors(edges, anchors)))  # each once, in order
+
+
+def between_anchors(edges: list[Triplet], anchors: Collection[str]) -> list[Triplet]:
+    """Those that join two anchors, if any do. "Is the cup left of the jug?" is not about all that is left of either."""
+    return [(s, r, o) for s, r, o in edges if s in anchors and o in anchors] or edges
+
+
+# --vary-latent-steps and --extra-latent-steps: a model that is trained at one T may answer badly at another.
+
+
+def draw_latent_steps(config: Config, step: int) -> int:
+    """An optimiser step's T, which is the same on every GPU."""
+    rng = random.Random(f"latent steps {config.seed} {step}")
+    if config.vary_latent_steps:
+        return rng.choice(DRAWN_LATENT_STEPS)
+    if config.extra_latent_steps and rng.random() < 0.5:
+        return config.latent_steps + rng.randint(1, config.extra_latent_steps)
+    return config.latent_steps
+
 
 # --assign: the paper samples a target for each step, so no step can know which fact is its own, and all learn the same
 # blend. Each of these takes the place of data.sample_targets.
@@ -30,7 +77,7 @@ def as_a_chain(targets: Sequence[Triplet], T: int, _: random.Random) -> list[Tri
 
 
 def all_of_them(targets: Sequence[Triplet], T: int, _: random.Random) -> list[Triplet]:
-    """After the forward pass, `match` gives each step the one that it already fits best, as in set prediction."""
+    """After the forward pass, `match_targets` gives each step the one that it fits best, as in set prediction."""
     return list(targets)
 
 
@@ -52,7 +99,7 @@ def cheapest(cost: np.ndarray) -> np.ndarray:
 
 
 @torch.no_grad()
-def match(facts: Facts, candidates: Targets, lambdas: Mapping[str, float]) -> Targets:
+def match_targets(facts: Facts, candidates: Targets, lambdas: Mapping[str, float]) -> Targets:
     """Of all K targets, the T under which Eq. 7 and 9 come to the least."""
     beta_s, beta_o, y = candidates.beta_s, candidates.beta_o, candidates.y
     attn = kl(beta_s[:, None], facts.log_alpha_s[:, :, None]) + kl(beta_o[:, None], facts.log_alpha_o[:, :, None])
