@@ -127,7 +127,7 @@ class Decoder(nn.Module):
         if not isinstance(call, AttentionLayer):
             if past.hidden is not None:
                 raise UserError("a mask can hide nothing from Qwen3.5's linear layers; use another backbone")
-            call = partial(call_linear_attention_layer, call)
+            call = partial(call_linear_attention_layer, self.layers[i])
             recompute = self.checkpointing  # it has large activations, even for one position
         if recompute and torch.is_grad_enabled():
             call = partial(checkpoint, call, use_reentrant=False, determinism_check="none")

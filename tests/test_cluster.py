@@ -16,9 +16,9 @@ import pytest
 import torch
 from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 from PIL import Image
-from training.export import export_saved
 from transformers import AutoModelForImageTextToText
 
+import prepare
 import runs
 import train
 from common.console import UserError
@@ -215,7 +215,7 @@ def test_a_trial_on_the_toys_data_is_never_the_default_model(qwen, examples, tmp
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("toy.scenes.SCENES", 5)
     call(train, *tiny_flags(qwen, "toy"), "--steps", 1, "--out", "out/trial")
-    export_saved("out/trial", Path("out/exported"))
+    call(prepare, "export", "out/trial", "--out", "out/exported")
     with pytest.raises(UserError, match="no finished run"):
         runs.default_checkpoint(or_starter=False)
 

@@ -19,10 +19,10 @@ from common.console import UserError
 from corpus.photos import Seen
 from data import read_examples
 from experiments import own_replies, pack_starter
+from saving import export
 from sources.scene import BRIEFLY
 from tests.fixtures import put_on_hub, read_lines, tiny_flags, weights_of, write_lines
 from tests.launching import ROOT, call
-from training import export
 
 ASK = "--question", "?", "--max-new-tokens", 1, "--json"
 
