@@ -18,6 +18,7 @@ import runs
 import train
 from common.console import UserError
 from config import Config, make_parser
+from saving.run import finished_run
 from tests.fixtures import (
     full_disk,
     make_loader,
@@ -330,7 +331,7 @@ def test_damaged_or_missing_weights_are_refused(qwen, tmp_path):
 
 
 def test_a_run_of_format_1_opens():
-    run = runs.finished_run(ROOT / "tests/format-1")
+    run = finished_run(ROOT / "tests/format-1")
     assert (run.config.mode, run.config.latent_steps, run.config.regformer_width) == ("regular", 4, 64)
     assert (run.config.head, run.config.visual_layer) == ("paper", 0)  # its run.json names neither
     assert run.relations == ["has attribute", "above", "below", "left of", "right of"]
