@@ -1,6 +1,9 @@
 """A finished LoRA run, made small enough to ship: in bfloat16, with no processor, log, photo or path of this machine.
 
-python -m experiments.pack_starter out/starter --out packed
+    python -m experiments.pack_starter out/starter --scale 0.6 --out packed
+
+Training on short answers makes a model forget what its base knew. A scale below 1 moves it back towards its base, as
+WiSE-FT does (arXiv:2109.01903).
 """
 
 import argparse
@@ -10,6 +13,7 @@ from pathlib import Path
 
 from safetensors import safe_open
 from safetensors.torch import load_file
+from torch import Tensor
 
 from backbones.backbone import ADAPTER
 from backbones.weights import save_weights
@@ -20,9 +24,15 @@ from common.photos import Seen
 from runs import SavedModel
 
 
+def scaled(weights: dict[str, Tensor], scale: float) -> dict[str, Tensor]:
+    """LoRA's update is BA, so we scale each B. A changed lora_alpha would not last: a run rebuilds it from the rank."""
+    return {name: scale * weight.float() if "lora_B" in name else weight for name, weight in weights.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", help="a finished run's folder")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies LoRA's update (default: %(default)s)")
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     args = parser.parse_args()
     run = SavedModel(args.run).run
@@ -33,7 +43,7 @@ def main() -> None:
 
     with new_folder(args.out) as folder:
         for path in (run.folder / ADAPTER, run.regformer_file):
-            halved = {name: weight.bfloat16() for name, weight in load_file(path).items()}
+            halved = {name: weight.bfloat16() for name, weight in scaled(load_file(path), args.scale).items()}
             with safe_open(path, "pt") as file:
                 save_weights(halved, folder / path.name, **file.metadata())
         shutil.copyfile(run.folder / "adapter_config.json", folder / "adapter_config.json")

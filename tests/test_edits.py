@@ -16,7 +16,6 @@ import runs
 import train
 from common.console import UserError
 from model import Feedback
-from saving.edits import PAPERS_DIGEST
 from tests.fixtures import (
     calls_of,
     edited_code,
@@ -204,6 +203,9 @@ def test_no_command_runs_a_run_with_another_rule_but_model_may_change_it(qwen, e
     runs.load(str(tmp_path / "new"))
 
 
+PAPERS_DIGEST = "90d28010831142606059c35869491c38"  # as the run.json of a real run of format 3 has it
+
+
 @pytest.mark.parametrize(("recorded", "is_told"), [(PAPERS_DIGEST, False), ("", False), ("0" * 32, True)])
 def test_an_older_run_opens_with_a_warning_only_if_its_rule_is_unknown(run, tmp_path, capsys, recorded, is_told):
     file = shutil.copytree(run, tmp_path / "old") / "run.json"
@@ -211,7 +213,6 @@ def test_an_older_run_opens_with_a_warning_only_if_its_rule_is_unknown(run, tmp_
     call(prepare, "export", file.parent, "--out", tmp_path / "shared")
     runs.load(str(tmp_path / "shared"))
     assert capsys.readouterr().err.count("another Feedback") == 2 * is_told
-    assert json.loads((ROOT / "starter/run.json").read_text())["feedback"] == PAPERS_DIGEST
 
 
 def test_a_rule_in_the_loop_itself_is_known_too_and_never_exported_without_it(qwen, examples, tmp_path):

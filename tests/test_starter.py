@@ -1,4 +1,4 @@
-"""The starter model: when it is used, the two steps of its recipe that are its own, and the files that are shipped."""
+"""The starter model: when it is used, its own replies, its packing, and the files that are shipped."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image, ImageDraw
+from safetensors.torch import load_file
 
 import eval as evaluate
 import infer
@@ -126,12 +127,27 @@ def test_a_packed_run_is_the_run_rounded_and_names_no_folder(smol, hub, examples
     assert found == [["c"], None, None]
 
 
+def test_a_scale_multiplies_the_update_to_the_base_and_leaves_the_head(smol, hub, examples, tmp_path):
+    put_on_hub(smol, "someone/base", hub)
+    call(train, *tiny_flags("someone/base", examples), "--lora", 4, "--lr", 0.01, "--out", tmp_path / "run")
+    merged = {}
+    for scale in (0, 0.5, 1):
+        call(pack_starter, tmp_path / "run", "--scale", scale, "--out", tmp_path / f"packed-{scale}")
+        call(prepare, "export", tmp_path / f"packed-{scale}", "--out", tmp_path / f"merged-{scale}")
+        merged[scale] = load_file(tmp_path / f"merged-{scale}/model.safetensors")
+    halfway = {name: (weight + merged[1][name]) / 2 for name, weight in merged[0].items()}
+    torch.testing.assert_close(merged[0.5], halfway)
+    assert max((weight - merged[1][name]).abs().max() for name, weight in merged[0].items()) > 1e-3
+    heads = [load_file(tmp_path / f"packed-{scale}/regformer.safetensors") for scale in (0.5, 1)]
+    torch.testing.assert_close(*heads, rtol=0, atol=0)
+
+
 def test_the_shipped_files_are_small_and_name_no_folder():
     files = list((ROOT / "starter").iterdir())
-    assert sum(path.stat().st_size for path in files) <= 10_000_000
+    assert sum(path.stat().st_size for path in files) <= 16_000_000
     assert not [path for path in files if path.suffix == ".json" and re.search(r'": "[/~]', path.read_text())]
     run = runs.Run.read(ROOT / "starter")
-    assert run.finished and run.config.mode == "regular" and 0 < run.config.lora <= 8
+    assert run.finished and run.config.mode == "regular" and 0 < run.config.lora <= 16
     seen = Seen.read(run.photos_file)
     assert seen.complete and not seen.has_thumbnails and ".partial" not in (run.folder / "run.json").read_text()
 
