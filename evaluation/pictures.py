@@ -55,7 +55,7 @@ class Probe(NamedTuple):
     def groups(self) -> list[list[int]]:
         """The steps, in runs of those whose maps are alike."""
         groups: list[list[int]] = []
-        maps = self.steps.alpha.swapaxes(0, 1) if self.steps else []  # (T, 2, n)
+        maps = list(self.steps.alpha.swapaxes(0, 1)) if self.steps else []  # (T, 2, n)
         for t, alpha in enumerate(maps):
             if groups and np.minimum(alpha, maps[groups[-1][0]]).sum(-1).min() >= ALIKE:
                 groups[-1].append(t)

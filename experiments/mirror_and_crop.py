@@ -46,7 +46,7 @@ def cropped(photo: Image.Image, annotations: list[Annotation], rng: random.Rando
         y1, y2 = max(y - top, 0), min(y + height - top, crop_height)
         if x1 < x2 and y1 < y2:
             share = (x2 - x1) * (y2 - y1) / (width * height)
-            cut = {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": share * annotation.get("area", 0)}
+            cut = {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": share * annotation["area"]}
             kept.append(annotation | cut | ({"iscrowd": 1} if share < VISIBLE else {}))
     return photo.crop((left, top, left + crop_width, top + crop_height)), kept
 
@@ -58,7 +58,7 @@ def copies(file: Path, folder: Path, rng: random.Random) -> Iterator[tuple[str, 
         with blaming(f'{row.where}: "bbox" must be four numbers'):
             x, y, width, height = map(float, row["bbox"])
         fields = {key: row[key] for key in row if key not in ("segmentation", "keypoints")}  # only boxes are moved
-        by_image[str(row["image_id"])].append(fields | {"bbox": [x, y, width, height]})
+        by_image[str(row["image_id"])].append(fields | {"bbox": [x, y, width, height], "area": row.number("area")})
     for image in progress(list(json_rows(file, "images")), "copying"):
         path = folder / image.text("file_name")
         photo, annotations = open_image(path), by_image[str(image["id"])]
