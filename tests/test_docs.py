@@ -71,6 +71,7 @@ def test_commands_and_flags_exist(page, capsys):
         help_of(capsys, *words.split())
         for words in (*SCRIPTS, "prepare gqa", "prepare coco", "prepare llava", "prepare scene", "prepare mix")
     ]
+    usages.append(help_of(capsys, "experiments.pack_starter"))
     assert (
         set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text))
         <= set(re.findall(r"--[\w-]+", " ".join(usages))) | OF_LAUNCHERS | OF_OTHERS
