@@ -169,7 +169,7 @@ class ReGuLaR(nn.Module):
         """The prompt (B, L, d) and the reply (B, A, d) as embeddings, and a past in which nothing has been read yet."""
         visual, deepstack = self.tower(batch.images)  # the visual tokens of all examples; only Qwen3-VL has deepstack
         words, reply = self.backbone.embed_words(batch.prompt, reply)
-        prompt = words.masked_scatter(batch.is_image[..., None], visual.to(words))  # they replace their placeholders
+        prompt = words.masked_scatter(batch.is_image[..., None], visual.to(words))  # in place of their placeholders
         return prompt, reply, Past(batch, deepstack)
 
     def save_pretrained(self, folder: str | Path, run: Run | None = None) -> None:
