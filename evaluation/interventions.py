@@ -36,6 +36,7 @@ class Condition(NamedTuple):
 
 
 NEED_OWN_STEPS = ("mean", "noise", "swap")  # these are made from steps that the model took
+KEPT_V_BYTES = 10**9
 
 
 def generate_with_steps(
@@ -89,6 +90,13 @@ class Latents:
         self.steps, self.donors = steps, donors  # (Q, T, d) as Feedback gave them, and (Q,)
         self.z = torch.zeros_like(steps)  # as the loop gave them to ReGFormer, which an edit of it may tell apart
         self.known: set[int] = set()  # the questions whose rows of z have been filled in
+        self.kept_v: dict[int, Tensor] = {}  # of this rank's questions that were answered before their donors
+        self.room = KEPT_V_BYTES
+
+    def keep_v(self, i: int, v: Tensor) -> None:
+        """For as long as there is room, since all the questions' visual tokens could fill the memory."""
+        if i not in self.kept_v and self.donors[i] is not None and v.nbytes <= self.room:
+            self.kept_v[i], self.room = v.cpu(), self.room - v.nbytes
 
     def add(self, prompts: Sequence[Prompt], z: Tensor, steps: Tensor | None = None) -> None:
         numbers = [prompt.number for prompt in prompts]

@@ -189,8 +189,9 @@ def grounding_of(answerer: Answerer, prompt: Prompt, reply: Reply) -> Record:
 
 
 def with_donors_steps(answerer: Answerer, prompt: Prompt, v: Tensor, condition: Condition, latents: Latents) -> Record:
-    """`grounding_swapped`, if this question's donor has taken its steps by now."""
+    """`grounding_swapped`, if this question's donor has taken its steps by now. If not, it waits for them."""
     if (donor := latents.donors[prompt.number]) not in latents.known:
+        latents.keep_v(prompt.number, v)
         return {}
     steps = read_steps(answerer.model, [], latents.z[donor, : condition.latent_steps].to(v), v)
     truth = truth_of(prompt.question.example, prompt.sizes, prompt.grids)
@@ -212,22 +213,30 @@ def add_late_donors(
 ) -> None:
     """`grounding_swapped` for the questions that were answered before their donors.
 
-    Their visual tokens could fill the memory, so they were not kept, and come from the tower's cache again.
+    Those whose visual tokens were not kept get them from the model again.
     """
 
     def lacking(prompt: Prompt) -> list[Condition]:
         scored = (condition for condition in done if scores_grounding(answerer, prompt, condition))
         return [condition for condition in scored if "grounding_swapped" not in done[condition][prompt.question.key]]
 
-    def score(some: Sequence[Prompt], batch: Batch) -> list[dict[Condition, Record]]:
-        pairs = zip(some, visual_tokens(answerer.model, batch), strict=True)
-        return [{c: with_donors_steps(answerer, prompt, v, c, latents) for c in lacking(prompt)} for prompt, v in pairs]
+    def score(prompt: Prompt, v: Tensor) -> dict[tuple[Condition, str], Record]:
+        v = v.to(answerer.model.embed.weight.device)
+        return {(c, prompt.question.key): with_donors_steps(answerer, prompt, v, c, latents) for c in lacking(prompt)}
 
+    def score_batch(some: Sequence[Prompt], batch: Batch) -> list[dict[tuple[Condition, str], Record]]:
+        return list(map(score, some, visual_tokens(answerer.model, batch)))
+
+    def note(scores: Iterable[dict[tuple[Condition, str], Record]]) -> None:
+        for figures in scores:
+            for (condition, key), figure in figures.items():
+                done[condition][key] |= figure
+
+    for scores in all_gather([score(prompts[i], v) for i, v in latents.kept_v.items()]):
+        note(scores)
     waiting = [prompt for prompt in prompts if latents.donors[prompt.number] is not None and lacking(prompt)]
-    for some, scores in on_all_ranks(score, answerer, waiting, "scoring grounding_swapped"):
-        for prompt, by_condition in zip(some, scores, strict=True):
-            for condition, figure in by_condition.items():
-                done[condition][prompt.question.key] |= figure
+    for _, scores in on_all_ranks(score_batch, answerer, waiting, "scoring grounding_swapped"):
+        note(scores)
 
 
 # The files of replies, with one JSON object a line

@@ -220,13 +220,16 @@ def swapped_one_at_a_time(run, examples, T):
     return values
 
 
-@pytest.mark.parametrize("visual_layer", [0, 1])
-def test_grounding_swapped_gets_donors_that_come_later(run, qwen, examples, scores, passes, tmp_path, visual_layer):
+@pytest.mark.parametrize(("visual_layer", "room"), [(0, 0), (1, 10_000), (1, 10**9)])
+def test_grounding_swapped_gets_donors_that_come_later(
+    run, qwen, examples, scores, passes, tmp_path, monkeypatch, visual_layer, room
+):
+    monkeypatch.setattr("evaluation.interventions.KEPT_V_BYTES", room)
     if visual_layer:
         call(train, *tiny_flags(qwen, examples), "--visual-layer", 1, "--steps", 1, "--out", run := tmp_path / "run")
     passes.clear()
     rows = scores("--latent-steps", 4, 2, "--batch-size", 5, checkpoint=run)["conditions"]
-    assert 23 < sum(passes) <= 23 + 12 if visual_layer else sum(passes) == 23
+    assert 23 < sum(passes) <= 23 + 12 if room == 10_000 else sum(passes) == 23
     for row in rows:
         ours = [record["grounding_swapped"] for record in read_lines(row["predictions"]) if "grounding" in record]
         assert ours == swapped_one_at_a_time(run, examples, row["latent_steps"]) and len(set(ours)) > 1
