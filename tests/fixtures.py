@@ -1,6 +1,7 @@
 """What the tests share: tiny random backbones of both families, and a small file of awkward examples."""
 
 import gc
+import importlib
 import json
 import random
 import re
@@ -67,6 +68,7 @@ def private_cache(tmp_path_factory):
         patch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         warm_up()
+        importlib.import_module("deepspeed")  # or a stock model's first save would, and print into some test's output
         torch.set_num_threads(1)  # the models are tiny, and `make test` runs two tests at a time
         gc.freeze()
         yield

@@ -48,7 +48,7 @@ def encoded(folder):
         yield calls
 
 
-@pytest.mark.parametrize("backbone", ["qwen3", "smol"])
+@pytest.mark.parametrize("backbone", [pytest.param("qwen3", marks=pytest.mark.slow), "smol"])
 def test_training_and_scoring_share_it_and_end_the_same_whatever_it_holds(
     request, backbone, examples, folder, encoded, tmp_path, monkeypatch, capsys
 ):

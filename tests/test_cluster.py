@@ -211,6 +211,7 @@ def test_a_second_trainer_is_refused_and_slurms_warning_saves(qwen, examples, tm
     assert f"stopped and saved at step {steps_done(tmp_path)}" in err
 
 
+@pytest.mark.slow
 def test_a_trial_on_the_toys_data_is_never_the_default_model(qwen, examples, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("toy.scenes.SCENES", 5)

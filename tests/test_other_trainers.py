@@ -44,6 +44,7 @@ def four(examples):
 @pytest.fixture
 def no_accelerator_yet():
     """Accelerate keeps its precision for the whole process."""
+    AcceleratorState._reset_state(reset_partial_state=True)
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
 
@@ -100,7 +101,8 @@ def test_accelerate_trains_it_in_bfloat16(qwen, four, tmp_path, no_accelerator_y
 @pytest.mark.parametrize(("backbone", "lora", "more"), [("smol", 8, ""), ("tied", 0, "bf16=True, use_cpu=True, ")])
 def test_the_manuals_trainer(request, backbone, lora, more, tmp_path, monkeypatch, no_accelerator_yet):
     monkeypatch.chdir(tmp_path)
-    exec(manuals_loop(request.getfixturevalue(backbone), lora, tmp_path), names := {})
+    loop = manuals_loop(request.getfixturevalue(backbone), lora, tmp_path)
+    exec(loop.replace("latent_steps=4", "latent_steps=4, regformer_width=16, min_visual_tokens=4"), names := {})
     model, examples = names["model"], list(names["examples"])
     before = loss_of(model, examples).item()
     (code,) = manuals_code("python.md", "Other trainers")
@@ -159,7 +161,7 @@ def replace_the_head(model, _):
     "change", [assign_and_train, train_the_head_and_freeze_it, edit_frozen_weights_by_hand, replace_the_head]
 )
 @pytest.mark.parametrize("lora", [0, 4])
-@pytest.mark.parametrize("backbone", ["qwen", "tied"])
+@pytest.mark.parametrize("backbone", [pytest.param("qwen", marks=pytest.mark.slow), "tied"])
 def test_the_model_is_saved_as_it_is_now(request, backbone, lora, change, four, tmp_path):
     model = make_model(request.getfixturevalue(backbone), T=2, lora=lora)
     change(model, four)

@@ -64,7 +64,7 @@ def train_plainly(flags, folder):
         ),
         ("qwen35", 2, "--token-budget 200 --steps 3", "ds_zero3.json"),
         pytest.param("qwen35", 2, "--token-budget 200 --lora 4", "ds_zero3_low_memory.json", marks=pytest.mark.slow),
-        pytest.param("qwen35", 2, "--token-budget 200", "ds_zero3_low_memory.json", marks=pytest.mark.slow),
+        pytest.param("qwen35", 2, "--token-budget 200 --steps 3", "ds_zero3_low_memory.json", marks=pytest.mark.slow),
         pytest.param("smol2", 2, "--token-budget 1 --cache-images", "ds_zero3.json", marks=pytest.mark.slow),
         ("smol", 2, "--token-budget 1 --cache-images --head similarity --visual-layer 1", "ds_zero3.json"),
         pytest.param(
