@@ -11,7 +11,7 @@ from backbones.prompt import Batch, Prompter, Tokens
 from common.console import UserError, progress
 from common.workers import prefetch
 from corpus.examples import Example
-from corpus.images import MAX_IMAGES, Grid, ImageFile, Size, inspect_images
+from corpus.images import MAX_IMAGES, Grid, ImageFile, Inspected, Size, inspect_images
 from model import ReGuLaR
 from runs import SavedModel
 
@@ -77,14 +77,15 @@ def make_prompts(questions: Sequence[Question], prompter: Prompter, latent_steps
     inspected = check_images([question for question in questions if question.checked is None])
     prompts = []
     for number, question in enumerate(questions):
-        files = question.checked or [inspected[path] for path in question.images]
+        files = question.checked or [inspected[path][0] for path in question.images]
         tokens = prompter.encode(question.text, prompter.grids([file.size for file in files]))
         prompter.check_length(tokens, latent_steps, question.where)
         prompts.append(Prompt(number, question, tokens, files))
     return prompts
 
 
-def check_images(questions: Sequence[Question]) -> dict[Path, ImageFile]:
+def check_images(questions: Sequence[Question]) -> dict[Path, Inspected]:
+    """Each image's file and thumbnail. A bad one is named by the first question that has it."""
     first_use: dict[Path, str] = {}
     for question in questions:
         for path in question.images:
@@ -93,7 +94,7 @@ def check_images(questions: Sequence[Question]) -> dict[Path, ImageFile]:
     for path, result in zip(progress(first_use, "checking images"), results, strict=True):
         if isinstance(result, UserError):
             raise UserError(f"{first_use[path]}: {result}")
-        files[path] = result[0]
+        files[path] = result
     return files
 
 

@@ -3,12 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from common.console import UserError, progress
-from corpus.images import inspect_images, stack
+from corpus.images import stack
 from corpus.photos import UNKNOWN, Seen, look_alikes, signatures
-from evaluation.answerer import Question
+from evaluation.answerer import Question, check_images
 from saving.run import Run
 
 
@@ -21,15 +18,10 @@ class BenchmarkPhotos:
 
     def __init__(self, questions: Sequence[Question]) -> None:
         self.questions = questions
-        self.thumbnails: dict[str, np.ndarray] = {}  # by the file's digest
-        paths, files = list(dict.fromkeys(path for question in questions for path in question.images)), {}
-        for path, result in zip(progress(paths, "checking images"), inspect_images(paths), strict=True):
-            if isinstance(result, UserError):
-                raise UserError(f"{next(q.where for q in questions if path in q.images)}: {result}")
-            files[path], thumbnail = result
-            self.thumbnails[files[path].digest] = thumbnail
+        inspected = check_images(questions)
+        self.thumbnails = {file.digest: thumbnail for file, thumbnail in inspected.values()}
         for question in questions:
-            question.checked = [files[path] for path in question.images]
+            question.checked = [inspected[path][0] for path in question.images]
 
     def notes(self, seen: Seen) -> dict[str, Any]:
         """Benchmarks draw on their photos, so a look-alike counts even if its colours differ, as it does for `mix`."""

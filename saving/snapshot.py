@@ -1,6 +1,6 @@
 """The weights that a save has to hold, copied from the model as it is now.
 
-Nothing here goes by what was trained, or by a list made at loading. A user may have replaced any weight since.
+A user may have replaced or frozen any weight since loading, so only their names and shapes are kept from then.
 """
 
 import sys

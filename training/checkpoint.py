@@ -26,7 +26,7 @@ from tqdm import tqdm
 from backbones.weights import save_weights
 from common.console import UserError
 from common.files import new_folder, partial_path, remove_partials, write_json
-from common.machine import is_first_rank, on_first_rank, rank_count, wait_for_all
+from common.machine import is_first_rank, on_first_rank, rank_count, wait_for_all, whole_shape
 from corpus.corpus import Corpus
 from saving.feedback import check_rule
 from saving.identity import KEPT
@@ -106,7 +106,7 @@ def remove_leftovers(run_folder: Path) -> None:
 
 
 def weight_counts(model: nn.Module) -> dict[nn.Parameter, int]:
-    return {p: getattr(p, "ds_numel", p.numel()) for p in model.parameters()}  # a sharded one's own size is 0
+    return {p: whole_shape(p).numel() for p in model.parameters()}
 
 
 def save(engine: Any, run_folder: Path, step: int) -> None:
