@@ -1,12 +1,12 @@
 """What a command runs on: its device, its precision, and the other processes of its job."""
 
+import atexit
 import os
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -68,6 +68,9 @@ Value = TypeVar("Value")
 # "patient", and have their own group too.
 TIMEOUT, PATIENT_TIMEOUT = timedelta(minutes=50), timedelta(hours=12)
 
+# The groups that carry our commands' messages, by whether they are patient. A user's own script uses torch's default.
+message_groups: dict[bool, Any] = {}
+
 
 def this_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
@@ -81,17 +84,28 @@ def is_first_rank() -> bool:
     return this_rank() == 0
 
 
-@cache
-def patient_group() -> Any:
-    """It is made at the first call, which all ranks must make together."""
-    return dist.new_group(backend="gloo", timeout=PATIENT_TIMEOUT)
+def open_message_groups() -> None:
+    """All ranks must call this together."""
+    for patient, timeout in ((False, TIMEOUT), (True, PATIENT_TIMEOUT)):
+        message_groups[patient] = dist.new_group(backend="gloo", timeout=timeout)
+    atexit.register(close_message_groups)
+
+
+def close_message_groups() -> None:
+    """A thread of gloo's frees each message after it has arrived, and aborts the process if Python is exiting by then.
+
+    A group waits for its threads when it is deleted. The default group would never be, since DeepSpeed holds on to it.
+    """
+    while message_groups:
+        _, group = message_groups.popitem()
+        dist.destroy_process_group(group)
 
 
 def all_gather(value: Value, patient: bool = False) -> list[Value]:
     """Every rank's value. No rank returns before all have called."""
     values = [value] * rank_count()
     if rank_count() > 1:
-        dist.all_gather_object(values, value, patient_group() if patient else None)
+        dist.all_gather_object(values, value, message_groups.get(patient))
     return values
 
 

@@ -21,7 +21,16 @@ from ask import Reply, read_steps, replies_of
 from backbones.prompt import Batch
 from common.console import progress
 from common.files import code_digest, drop_torn_line, lock, numbered, replacing
-from common.machine import TIMEOUT, Value, all_gather, is_first_rank, on_first_rank, rank_count, this_rank
+from common.machine import (
+    TIMEOUT,
+    Value,
+    all_gather,
+    is_first_rank,
+    on_first_rank,
+    open_message_groups,
+    rank_count,
+    this_rank,
+)
 from common.records import json_lines
 from evaluation.answerer import Answerer, Prompt, make_batches
 from evaluation.interventions import NEED_OWN_STEPS, Condition, Latents, find_donors, generate_with_steps
@@ -39,6 +48,7 @@ def join_ranks(device: torch.device) -> None:
         if device.type == "cuda":
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group("gloo", timeout=TIMEOUT)
+        open_message_groups()
 
 
 def answer_all(

@@ -114,6 +114,49 @@ def test_ranks_wait_out_a_slow_start_but_not_a_hang(qwen, examples, tmp_path, mo
     assert "ZeRO-3 over 2 ranks" in err and "Timed out waiting 20000ms" in err
 
 
+LATE_THREAD = """
+import runpy, time, weakref
+import torch, torch.distributed as dist
+
+all_gather_object, used = dist.all_gather_object, []
+
+def noting_the_group(values, value, group=None):
+    all_gather_object(values, value, group)
+    used.append(group)
+
+def free_slowly():
+    for _ in range(200):
+        time.sleep(0.01)
+
+dist.all_gather_object = noting_the_group
+try:
+    runpy.run_module("{script}", run_name="__main__")
+finally:
+    message = torch.zeros(1)
+    weakref.finalize(message, free_slowly).atexit = False
+    time.sleep(dist.get_rank())  # so that rank 0 lets go of its message before gloo's thread does
+    dist.all_reduce(message, group=used[-1], async_op=True)
+    del message
+    used.clear()
+    time.sleep(1.5)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("script", "refused"), [("train", False), ("train", True), ("eval", False)])
+def test_a_rank_that_has_ended_does_not_abort(run, qwen, examples, tmp_path, monkeypatch, script, refused):
+    """On a busy machine, gloo's thread may still be freeing the last message when Python exits. Here it always is."""
+    (tmp_path / "late.py").write_text(LATE_THREAD.format(script=script))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    if script == "train":
+        flags, config = tiny_flags(qwen, examples), "ds_zero3.json"
+    else:
+        flags, config = ["--checkpoint", run, "--max-new-tokens", 2], None
+    out = tmp_path if refused else tmp_path / "out"
+    _, err = finish(launch(tmp_path / "late.py", *flags, "--out", out, ranks=2, config=config), fails=refused)
+    assert "terminate called" not in err and "Traceback" not in err and ("it is in use" in err) == refused
+
+
 def test_cudnn_attention_is_off_wherever_a_model_is_made(qwen):
     torch.backends.cuda.enable_cudnn_sdp(True)
     make_model(qwen, T=4)

@@ -22,7 +22,7 @@ import torch
 from backbones.decoder import KEPT_POSITIONS
 from common.console import UserError
 from common.files import ROOT
-from common.machine import TIMEOUT, all_gather, patient_group, why_no_gpu
+from common.machine import TIMEOUT, all_gather, open_message_groups, why_no_gpu
 from config import Config
 
 
@@ -117,7 +117,7 @@ def join_ranks() -> torch.device:
     else:
         accelerator.set_device(device)
     deepspeed.init_distributed(timeout=TIMEOUT)
-    patient_group()
+    open_message_groups()
     return device
 
 
