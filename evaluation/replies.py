@@ -21,7 +21,7 @@ DECORATION = re.compile(r"</?s>|<\|\w+\|>|<end_of_utterance>|\*\*|`")  # control
 LATEX_FONT = re.compile(r"\\(?:text|math)\w*\{([^{}]*)\}")  # \text{B}
 # "No" is an answer when it stands alone or before a clause. In "with no potatoes" it is not.
 NO = r"no(?=\s*(?:[^\w\s-]|$|-\s)|\s+(?:it|there|they|he|she|i|the|this|that|and|or|because)\b)"
-YES_OR_NO = re.compile(rf"(?<![\w-])(yes(?![\w-])|{NO})", re.IGNORECASE | re.MULTILINE)
+YES_OR_NO = re.compile(rf"(?<![\w-])(yes(?![\w-]| is\b| would\b)|{NO})", re.IGNORECASE | re.MULTILINE)
 
 
 def after_rationale(reply: str) -> str:
@@ -61,6 +61,8 @@ def yes_or_no_in(reply: str) -> set[str]:
     starts = stated or [found.start() for found in YES_OR_NO.finditer(reply)][:1]
     if not starts or any(is_hedged(reply[:start], reply[start:]) for start in starts):
         return set()
+    if TAKEN_BACK.search(reply) and "yes" in said(reply):  # "No. That is wrong." stands by its no
+        return set()
     if not stated:
         return said(reply)
     return said(after_last_turn(reply)).union(*(said(reply[start:].partition("\n")[0]) for start in stated))
@@ -90,6 +92,8 @@ DOUBT = re.compile(
     r"""\b(not|never|neither|nor|none|cannot|unable|impossible|unclear|incorrect|wrong|false|except|unlikely)\b
       | \b(if|whether|or|less|least|than|instead|without)\b
       | \b(doubt(ful)?|unsure|rul(e[sd]?|ing)([ ]\S+){0,3}[ ]out|(eliminat|exclud|reject|discard|dismiss)\w+)\b
+      | \b(absent|(is|are)[ ]missing|lacks?|hardly|nothing|nowhere|unlike|far[ ]from|anything[ ]but)\b
+      | \b(mistaken?|distractor|misleading|tempting|worst)\b
       | \bno\b(?![ ]*([^\w ]|$))  # "no dog", but not "No, ..."
       | n['\u2019]t\b
       | \?""",
@@ -98,6 +102,11 @@ DOUBT = re.compile(
 CONDITION = re.compile(r"(?i)\b(if|unless|otherwise|suppos\w+|assuming)\b|\?$")
 CLAUSE_END = re.compile(r"(?i)[,;:]|\b(?:so|therefore|thus|hence|but|because|since)\b")
 TURN = re.compile(r"(?i)\b(?:but|however|wait|actually|correction|sorry|I mean|on second thought)\b|[.!?]\s+(?=no,)")
+TAKEN_BACK = re.compile(  # at the reply's end: "... That is wrong."
+    r"""(?ix) (?: \b(?:that|this|which|they)(?:[ ]is|[ ]are|['\u2019]s)[ ](?:wrong|incorrect|false|not[ ](?:true|right))
+                | \b(?:or|(?:but|actually),?[ ]it[ ]is)[ ]not
+              ) \W*\Z"""
+)
 VERDICT = re.compile(
     r"""\b(?:answer|(?:correct|right|best|final)[ ](?:choice|option))\b(?:[ ]is\b|[ ]would[ ]be\b|\s*:)[\s:"'\u201c]*
       | \b(?:is|be|choose|select|say):\s+  # "... the closer point is:",
@@ -139,6 +148,14 @@ LETTER_PUT_FORWARD = re.compile(  # "I choose (B)", but not "I would skip (B)"
         ) \W* (?:option[ ]|choice[ ])? \(? ([A-Z])\b""",
     re.VERBOSE | re.IGNORECASE,
 )
+# There are endless ways to reject a letter, as in "(A) is a trap". So what is said of one must be known to approve.
+SAID_OF_A_LETTER = re.compile(
+    r"""(?: ^ | \b(?i:so|therefore|thus|hence|that|think|believe),?[ ] )
+        (?: (?i:option|choice)[ ]\(?[A-Z]\)? | \([A-Z]\) ) [ ]
+        ( (?:is|was|would|can|could|seems|appears|looks|sounds|makes|fails|contradicts)\b .* )""",
+    re.VERBOSE,
+)
+APPROVAL = re.compile(r"(?i)\b(correct|right|true|best|better|closer|closest|most|more|answer|fit|match)")
 LONE_CAPITAL = re.compile(r"(?<!^)\bA\b|\b[B-HJ-Z]\b(?![+#])|^A(?= (?:is|or|and)\b)")  # not in "A dog" or "C#"
 SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n+")
 # "One" is a count in "there is one dog", but not in "each one", "the red one" or "one of them".
@@ -152,6 +169,9 @@ CONCLUSION = re.compile(
 def choices_in(reply: str, options: Options) -> set[str]:
     """A reply that takes a turn, as in "A. Wait, it is B.", and then names other options must choose the same again."""
     letters = by_first_rule(reply, options)
+    is_a_denial = any(DOUBT.search(options[letter]) or normalize(options[letter]) == ["no"] for letter in letters)
+    if TAKEN_BACK.search(reply) and not is_a_denial:
+        return set()
     worded_with_a_turn = {letter for letter in letters if TURN.search(options[letter])}  # "small but red"
     later = after_last_turn(without_own_words(reply, worded_with_a_turn, options))
     named_later = {letter for sentence in sentences_of(later, options) for letter in sentence.mentioned}
@@ -289,6 +309,8 @@ def opening(line: str, options: Options, after_verdict: bool = False) -> set[str
     if DOUBT.search(clause) if goes_on else DOUBT.match(clause):
         return set(options)
     if goes_on and not after_verdict:
+        if lacks_approval(SENTENCE_END.split(line)[0], options):
+            return set(options)
         spelled |= Sentence.read(line, options).mentioned  # "(A) is tempting. It is a dog."
     return {letter} | spelled | (letters_of(FURTHER_LETTER, rest) & options.keys())
 
@@ -303,10 +325,22 @@ class Sentence(NamedTuple):
     @classmethod
     def read(cls, text: str, options: Options) -> "Sentence":
         lettered = letters_of(LETTER_IN_SENTENCE, text)
-        phrases = {letter: words for letter in options if (words := terms(options[letter])) not in ("A", "I")}
-        named = letters_of(LETTER_PUT_FORWARD, text) & lettered | phrases_in(terms(text), phrases)
+        named = letters_of(LETTER_PUT_FORWARD, text) & lettered | texts_in(text, options)
         mentioned = named | lettered | (options.keys() & LONE_CAPITAL.findall(text))
-        return cls(text, lettered, named, mentioned, bool(DOUBT.search(without_own_words(text, named, options))))
+        in_doubt = DOUBT.search(without_own_words(text, named, options)) or lacks_approval(text, options)
+        return cls(text, lettered, named, mentioned, bool(in_doubt))
+
+
+def lacks_approval(sentence: str, options: Options) -> bool:
+    """Whether it says something of a letter that neither approves of it nor gives an option's text."""
+    found = SAID_OF_A_LETTER.search(sentence)
+    return bool(found and not APPROVAL.search(found[1]) and not texts_in(found[1], options))
+
+
+def texts_in(text: str, options: Options) -> set[str]:
+    """The options whose texts it holds."""
+    phrases = {letter: words for letter in options if (words := terms(options[letter])) not in ("A", "I")}
+    return phrases_in(terms(text), phrases)
 
 
 def without_own_words(text: str, letters: set[str], options: Options) -> str:
