@@ -12,6 +12,7 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -61,6 +62,7 @@ def remembered_digest(path: Path) -> str:
     return found
 
 
+@cache
 def code_digest(*patterns: str) -> str:
     """Changes when the code in one of these files of ours does, but not with a comment, a docstring or the layout."""
     paths = sorted(path for pattern in patterns for path in ROOT.glob(pattern))

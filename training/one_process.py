@@ -74,9 +74,10 @@ class OneProcess:
 
     def load_checkpoint(self, folder: str, **_: Any) -> None:
         state: dict[int, dict[str, Tensor]] = {i: {} for i in range(len(self.masters))}
+        buffers = self.buffers()
         for name, tensor in load_file(Path(folder) / CHECKPOINT).items():
-            if name in self.buffers():
-                self.buffers()[name].copy_(tensor)
+            if name in buffers:
+                buffers[name].copy_(tensor)
                 continue
             number, key = name.split(".")
             state[int(number)][key] = tensor.clone()  # it is mapped from the file, which the next checkpoint removes
