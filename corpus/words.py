@@ -10,6 +10,10 @@ UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # Thai, Lao, 
 MARKS = "\u0300-\u036f\u0900-\u0963\u0980-\u0dff"  # accents, and the scripts of India
 WORD = rf"[{UNSPACED}]|(?:[^\W_{UNSPACED}]|[{MARKS}])+"
 FILLERS = {"a", "an", "the", "to", "of"}
+NUMBER_WORDS = (
+    *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"),
+    *("thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen", "twenty"),
+)
 IRREGULAR_PLURALS = {
     **{"person": "people", "man": "men", "woman": "women", "child": "children", "foot": "feet", "tooth": "teeth"},
     **{"mouse": "mice", "goose": "geese", "ox": "oxen", "cactus": "cacti", "tomato": "tomatoes", "potato": "potatoes"},

@@ -3,12 +3,12 @@
 import re
 import unicodedata
 
+from corpus.words import NUMBER_WORDS
+
 ARTICLES = ("a", "an", "the")
 # "A" is a letter in "A, C", "A and C", "A B C" and "vitamin A pills".
 ARTICLE = re.compile(r"(?:\b(?i:an|the)|(?:^\W*A|\ba)(?!\s+(?i:and|or|[a-z])(?![\w-])))\s+(?=\W?\w)")
-NUMBER_WORDS = """zero one two three four five six seven eight nine ten
-    eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen twenty"""
-DIGITS = {word: str(number) for number, word in enumerate(NUMBER_WORDS.split())} | {"none": "0"}
+DIGITS = {word: str(number) for number, word in enumerate(NUMBER_WORDS)} | {"none": "0"}
 NUMBER = r"(?:(?<!\w)-)?\d*\.?\d+(?:[.:/]\d+)*\w*"  # -5, 3.5, 1/2, 3:30, 2nd
 SIGN = r"(?<=[^\W\d])(?:#|-(?![\w-]))"  # of C# and O-
 PIECE = re.compile(rf"(?P<number>{NUMBER})|(?P<word>\w+)|(?P<sign>{SIGN})|(?P<other>\S)")

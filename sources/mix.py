@@ -27,6 +27,7 @@ from corpus.corpus import read_lines, report
 from corpus.examples import with_options
 from corpus.images import inspect_images, open_image, stack, thumbnail
 from corpus.photos import Album, groups_of, hold_out, look_alikes, photo_of_each, signatures
+from corpus.words import NUMBER_WORDS
 from data import parse_example
 from sources.scene import BRIEFLY, tidy_relation
 
@@ -36,7 +37,6 @@ SHARES = {"gqa": 245, "openimages": 50, "clevr": 25, "visualgenome": 15, "psg": 
 COPY = "a copy of an evaluation image"
 MOST_OPTIONS = 4
 COUNTING = re.compile(r"(?i)\bhow many\b|\bnumber of\b|^count the\b")
-NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 
 
 def evaluation_file(converted: Path) -> Path:
@@ -183,14 +183,14 @@ def wrong_options(record: Record, rng: random.Random) -> list[str]:
     Another question's answer will not do: a skateboarder is also a man, and a white zebra is also black.
     """
     answer, choices = record["answer"], record.get("choices")
-    is_number = answer in NUMBERS or (answer.isdecimal() and len(answer) < 5)
+    is_number = answer in NUMBER_WORDS or (answer.isdecimal() and len(answer) < 5)
     if answer in ("yes", "no"):
         choices = ["yes", "no"]
     elif is_number and COUNTING.search(record["question"]):
-        number = NUMBERS.index(answer) if answer in NUMBERS else int(answer)
+        number = NUMBER_WORDS.index(answer) if answer in NUMBER_WORDS else int(answer)
         first = max(0, number - rng.randrange(MOST_OPTIONS))  # consecutive numbers, with the answer in any place
         others = [n for n in range(first, first + MOST_OPTIONS) if n != number]
-        return [NUMBERS[n] if answer in NUMBERS and n < len(NUMBERS) else str(n) for n in others]
+        return [NUMBER_WORDS[n] if answer in NUMBER_WORDS and n < len(NUMBER_WORDS) else str(n) for n in others]
     if not isinstance(choices, list) or answer not in choices:
         return []
     wrong = [choice for choice in dict.fromkeys(map(str, choices)) if choice != answer]
