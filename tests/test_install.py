@@ -33,6 +33,7 @@ def test_the_wheel_holds_one_package(installed):
     assert "regular/ds_zero3.json" in names and not [name for name in names if "/test" in name]
 
 
+@pytest.mark.slow
 def test_the_installed_package_finds_its_own_starter(installed, tmp_path):
     code = "from regular.saving.identity import local_folder; print(local_folder('starter'))"
     folder = Path(finish(start_process(installed / "bin/python", "-c", code, cwd=tmp_path))[0].strip())
@@ -67,6 +68,7 @@ def test_the_manuals_loop_trains_with_the_prefix(installed, smol, tmp_path):
     assert "using out/mine" in err
 
 
+@pytest.mark.slow
 def test_the_command_works_from_any_folder(installed, tmp_path):
     regular = installed / "bin/regular"
     out, _ = finish(start_process(regular, "--local_rank=0", "prepare", "scene", "--out", "x.png", cwd=tmp_path))

@@ -132,6 +132,7 @@ def test_extra_latent_steps_are_refused_where_they_cannot_be_taken(given):
         make_config({"extra_latent_steps": 6} | given)
 
 
+@pytest.mark.slow
 def test_the_demo_prints_the_figures_of_eval_py(tmp_path, capsys):
     torch.manual_seed(0)
     processor = pretrain.make_processor(pretrain.toy_texts())

@@ -62,7 +62,7 @@ def train_plainly(flags, folder):
             "ds_zero3.json",
             marks=pytest.mark.slow,
         ),
-        ("qwen35", 2, "--token-budget 200 --steps 3", "ds_zero3.json"),
+        pytest.param("qwen35", 2, "--token-budget 200 --steps 3", "ds_zero3.json", marks=pytest.mark.slow),
         pytest.param("qwen35", 2, "--token-budget 200 --lora 4", "ds_zero3_low_memory.json", marks=pytest.mark.slow),
         pytest.param("qwen35", 2, "--token-budget 200 --steps 3", "ds_zero3_low_memory.json", marks=pytest.mark.slow),
         pytest.param("smol2", 2, "--token-budget 1 --cache-images", "ds_zero3.json", marks=pytest.mark.slow),
@@ -112,9 +112,8 @@ def test_bfloat16_keeps_updates_that_are_too_small_for_it(qwen, examples, tmp_pa
     assert moved > 0.02 and moved > 0.3 * should_move
 
 
-@pytest.mark.parametrize(
-    ("start", "ranks"), [(fork, 0), pytest.param(launch, 2, marks=pytest.mark.slow)], ids=["python", "deepspeed"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("start", "ranks"), [(fork, 0), (launch, 2)], ids=["python", "deepspeed"])
 def test_signals_save_and_resuming_is_bit_identical(qwen, examples, tmp_path, start, ranks):
     flags = [*tiny_flags(qwen, examples), "--steps", 30 if ranks else 60, "--batch-size", 2]
     flags += ["--dtype", "bfloat16", "--workers", 1, "--save-every", 0, "--vary-latent-steps"]
@@ -134,10 +133,8 @@ def test_signals_save_and_resuming_is_bit_identical(qwen, examples, tmp_path, st
     assert metrics_of(folder) == metrics_of(tmp_path / "whole")
 
 
-@pytest.mark.parametrize(
-    ("before", "after", "settings"),
-    [(2, 1, "--vary-latent-steps"), pytest.param(1, 2, "--lora 4", marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("before", "after", "settings"), [(2, 1, "--vary-latent-steps"), (1, 2, "--lora 4")])
 def test_resuming_on_another_number_of_ranks(qwen, examples, tmp_path, before, after, settings):
     flags, folder = [*tiny_flags(qwen, examples), "--steps", 12, *settings.split()], tmp_path / "zero"
     interrupt(fork("train.py", *flags, "--out", folder, ranks=before), folder)
@@ -200,9 +197,8 @@ OF_OTHER_TRAINERS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", ["auto", *(pytest.param(name, marks=pytest.mark.slow) for name in ("bare", "offload"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OF_OTHER_TRAINERS)
 def test_another_trainers_json_trains_to_the_same_weights(qwen, examples, tmp_path, name):
     (tmp_path / "ds.json").write_text(json.dumps(OF_OTHER_TRAINERS[name]))
     flags = [*tiny_flags(qwen, examples), "--token-budget", 1, "--eval-every", 2]  # so that a rank may have no image
