@@ -21,7 +21,8 @@ DECORATION = re.compile(r"</?s>|<\|\w+\|>|<end_of_utterance>|\*\*|`")  # control
 LATEX_FONT = re.compile(r"\\(?:text|math)\w*\{([^{}]*)\}")  # \text{B}
 # "No" is an answer when it stands alone or before a clause. In "with no potatoes" it is not.
 NO = r"no(?=\s*(?:[^\w\s-]|$|-\s)|\s+(?:it|there|they|he|she|i|the|this|that|and|or|because)\b)"
-YES_OR_NO = re.compile(rf"(?<![\w-])(yes(?![\w-]| is\b| would\b)|{NO})", re.IGNORECASE | re.MULTILINE)
+YES_OR_NO = re.compile(rf"(?<![\w-])(yes(?![\w-])|{NO})", re.IGNORECASE | re.MULTILINE)
+ABOUT_YES = re.compile(r"(?i)\byes (?:is|would)\b")  # "Yes would be a mistake" does not say yes
 
 
 def after_rationale(reply: str) -> str:
@@ -61,7 +62,8 @@ def yes_or_no_in(reply: str) -> set[str]:
     starts = stated or [found.start() for found in YES_OR_NO.finditer(reply)][:1]
     if not starts or any(is_hedged(reply[:start], reply[start:]) for start in starts):
         return set()
-    if TAKEN_BACK.search(reply) and "yes" in said(reply):  # "No. That is wrong." stands by its no
+    is_taken_back = TAKEN_BACK.search(reply) and "yes" in said(reply)  # "No. That is wrong." stands by its no
+    if is_taken_back or ABOUT_YES.search(reply):
         return set()
     if not stated:
         return said(reply)
@@ -169,6 +171,7 @@ CONCLUSION = re.compile(
 def choices_in(reply: str, options: Options) -> set[str]:
     """A reply that takes a turn, as in "A. Wait, it is B.", and then names other options must choose the same again."""
     letters = by_first_rule(reply, options)
+    # With an option such as "Incorrect", "This is incorrect." chooses it and takes nothing back.
     is_a_denial = any(DOUBT.search(options[letter]) or normalize(options[letter]) == ["no"] for letter in letters)
     if TAKEN_BACK.search(reply) and not is_a_denial:
         return set()

@@ -239,6 +239,7 @@ def test_yes_and_no_are_whole_words():
         ("It would be wrong to answer: yes", None),
         ("Yes? Hard to tell.", None),
         ("Yes would be a mistake.", None),
+        ("It seems so: no. On a closer look, yes would be right.", None),
         ("Many would say yes. They are wrong.", None),
         ("Yes, but actually it is not.", None),
         ("No. That is wrong.", "no"),
@@ -249,6 +250,11 @@ def test_yes_and_no_are_whole_words():
 def test_yes_or_no_is_read_as_a_person_would(reply, said):
     assert read_yes_no(reply) == said
     assert read_choice(reply, {"A": "Yes", "B": "No"}) == {"yes": "A", "no": "B", None: None}[said]
+
+
+def test_an_earlier_no_does_not_win_over_a_yes_that_is_called_correct():
+    reply = "At first glance, no. Yes is the correct answer."
+    assert read_yes_no(reply) is None and read_choice(reply, {"A": "Yes", "B": "No"}) == "A"
 
 
 def test_an_interval_stays_within_0_and_100():
