@@ -64,7 +64,10 @@ def remembered_digest(path: Path) -> str:
 
 @cache
 def code_digest(*patterns: str) -> str:
-    """Changes when the code in one of these files of ours does, but not with a comment, a docstring or the layout."""
+    """Changes when the code in one of these files of ours does, but not with a comment, a docstring or the layout.
+
+    A process reads the files once, since it goes on running the code that it imported.
+    """
     paths = sorted(path for pattern in patterns for path in ROOT.glob(pattern))
     trees = [ast.parse(path.read_bytes()) for path in paths]
     for node in (node for tree in trees for node in ast.walk(tree)):
